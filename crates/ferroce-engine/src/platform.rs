@@ -1,0 +1,185 @@
+//! What the engine needs from the world: a clock, links, a directory of names, and memory.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use ferroce_transport::{Memory, Outlet, Payload};
+use ferroce_types::{Instant, Mtu, Result, Route};
+use ferroce_wire::Header;
+
+/// One process's view of one host. Linux and the simulator each implement it.
+///
+/// The engine calls these with its locks held, so only [`progress`](Self::progress),
+/// [`expect_sleep`](Self::expect_sleep) and [`spin`](Self::spin) may call back into it.
+pub trait Platform: Sized + Send + Sync + 'static {
+    /// A range of the process's memory.
+    type Memory: Memory;
+    /// A way to one peer.
+    type Link: Link<Self::Memory>;
+    /// Holds a name, or the membership of an IP multicast group, until it is dropped.
+    type Claim: Send + Sync;
+    /// What a thread or an event loop waits on.
+    type Signal: Signal;
+
+    /// The monotonic time.
+    fn now(&self) -> Instant;
+    /// Asks for [`Engine::handle_timers`](crate::Engine::handle_timers) no later than `deadline`.
+    fn wake_at(&self, deadline: Instant);
+    /// Bits that a peer cannot guess.
+    fn random(&self) -> u64;
+    /// Makes a lowered signal.
+    fn signal(&self) -> Result<Self::Signal>;
+    /// Whether this is a forked child's copy, whose locks and descriptors must not be touched.
+    fn is_inherited(&self) -> bool;
+
+    /// Takes `name` for this process, unless some process of the host has it.
+    fn claim(&self, name: &str) -> Result<Option<Self::Claim>>;
+    /// Whether some process of the host, this one included, has `name`.
+    fn is_claimed(&self, name: &str) -> Result<bool>;
+    /// The claimed names that start with `prefix`. Slow.
+    fn claimed_names(&self, prefix: &str) -> Result<Vec<String>>;
+    /// Whether anybody has asked after the claim's name since the last call.
+    fn was_sought(&self, claim: &Self::Claim) -> bool;
+    /// The link to the process that has `name`, if any. It may be this process.
+    fn local_link(&self, name: &str) -> Result<Option<Self::Link>>;
+
+    /// Starts to receive from other hosts, if it has not yet.
+    fn open_wire(&self) -> Result<()>;
+    /// Says that this process's queue pair numbers include `block`.
+    fn adopt_block(&self, block: u16);
+    /// The link to a queue pair on another host. Opens the wire.
+    fn wire_link(&self, flow: &Flow, destination_qp: u32) -> Result<Self::Link>;
+    /// Receives what other hosts send to an IP multicast group.
+    fn join_group(&self, group: IpAddr, interface: u32) -> Result<Self::Claim>;
+
+    /// Looks `destination` up in the routing table. `interface` is a scope, or 0.
+    fn route(&self, source: Option<IpAddr>, destination: IpAddr, interface: u32) -> Result<Route>;
+    /// The host's rules for ports.
+    fn port_policy(&self) -> PortPolicy;
+    /// Whether the caller may bind ports below 1024.
+    fn may_bind_privileged_ports(&self) -> bool;
+
+    /// Delivers what has arrived, on the calling thread. `polling` says that it will be back soon.
+    fn progress(&self, polling: bool);
+    /// Says that the program may now sleep, so arrivals must not wait for its next call.
+    fn expect_sleep(&self);
+    /// Makes progress for a few microseconds, or until `done`. Returns whether it is.
+    fn spin(&self, done: impl FnMut() -> bool) -> bool;
+}
+
+/// The host's rules for ports.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PortPolicy {
+    /// Where ephemeral ports come from.
+    pub ephemeral: RangeInclusive<u16>,
+    /// Whether IPv6 listeners refuse IPv4 unless told otherwise.
+    pub ipv6_only: bool,
+}
+
+/// A flag that a descriptor's readability shows.
+pub trait Signal: Send + Sync {
+    /// Sets it, and wakes waiters.
+    fn raise(&self);
+    /// Clears it.
+    fn lower(&self);
+    /// Whether the program has left the descriptor in blocking mode.
+    fn is_blocking(&self) -> bool;
+    /// Sleeps until it is set or `timeout` passes. A signal handler may end that with `EINTR`.
+    fn wait(&self, timeout: Option<Duration>) -> Result<()>;
+}
+
+/// The IP-level facts of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Flow {
+    /// The sender's address.
+    pub source: IpAddr,
+    /// The receiver's address, or a group's.
+    pub destination: IpAddr,
+    /// The interface that it leaves or arrives through.
+    pub interface: u32,
+    /// The 20-bit flow label.
+    pub flow_label: u32,
+    /// The time to live.
+    pub hop_limit: u8,
+    /// The type of service.
+    pub traffic_class: u8,
+}
+
+/// A way to one process of this host, or to one queue pair of another host.
+pub trait Link<M: Memory>: Clone + Send + Sync {
+    /// Sends connected traffic. It may hold a lock, and flushes when dropped.
+    type Outlet<'a>: Outlet<M>
+    where
+        Self: 'a;
+
+    /// Starts to send on behalf of the queue pair `source_qp`. If the outlet turns out full, the
+    /// platform later calls [`Engine::resume`](crate::Engine::resume) with that number.
+    fn open(&self, source_qp: u32) -> Self::Outlet<'_>;
+    /// Sends one whole packet with its addresses, without waiting. Returns false if it was dropped.
+    fn send_packet(&self, packet: &Parcel<'_>) -> bool;
+    /// Tells a local peer that nothing answers its queue pair `destination_qp`.
+    fn bounce(&self, destination_qp: u32);
+    /// Takes back memory that queued packets refer to. A local peer drops them unread.
+    fn revoke(&self, source_qp: u32, key: Option<u32>);
+    /// Whether the peer is a process of this host. Then the link loses nothing while it lives.
+    fn is_local(&self) -> bool;
+    /// Whether the peer is a local process that has ended.
+    fn is_dead(&self) -> bool;
+}
+
+/// One packet in plain bytes, with its addresses: a datagram, or a packet handed on.
+#[derive(Clone, Copy, Debug)]
+pub struct Parcel<'a> {
+    /// Its transport headers.
+    pub header: &'a Header,
+    /// Its addresses.
+    pub flow: &'a Flow,
+    /// Its payload: at most 4096 bytes.
+    pub payload: &'a [u8],
+    /// How it got here.
+    pub origin: Origin,
+}
+
+/// How a packet got to this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// From a process of this host.
+    Local,
+    /// From another host.
+    Wire,
+    /// From a process of this host, by way of another that it was not for.
+    RelayedLocal,
+    /// From another host, by way of a process that it was not for.
+    RelayedWire,
+}
+
+/// A packet or burst that has arrived.
+#[derive(Debug)]
+pub struct Arrival<'a, D> {
+    /// Its transport headers.
+    pub header: &'a Header,
+    /// Its addresses. Connected traffic between local processes has none.
+    pub flow: Option<&'a Flow>,
+    /// The size of the packets that a burst stands for; `None` for one packet.
+    pub burst_mtu: Option<Mtu>,
+    /// How it got here.
+    pub origin: Origin,
+    /// Its payload.
+    pub payload: D,
+}
+
+/// Packets that wait to be handled, in order.
+pub trait Inbox<M: Memory> {
+    /// A payload, wherever it lies.
+    type Payload<'a>: Payload<M>
+    where
+        Self: 'a;
+
+    /// The oldest packet, or `None` to end this round.
+    fn peek(&mut self) -> Option<Arrival<'_, Self::Payload<'_>>>;
+    /// Discards the packet that `peek` gave.
+    fn advance(&mut self);
+    /// Tells a local sender that nothing answers its queue pair `source_qp`.
+    fn bounce(&mut self, source_qp: u32);
+}

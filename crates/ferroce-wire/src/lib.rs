@@ -1,0 +1,12 @@
+//! The bytes that ferroce sends and receives.
+//!
+//! Internal to ferroce, with no stable interface.
+#![forbid(unsafe_code)]
+
+mod header;
+mod psn;
+
+pub use header::{
+    Acknowledgement, Header, MANAGEMENT_QKEY, MANAGEMENT_QP, MULTICAST_QP, Nak, Operation, Service,
+};
+pub use psn::Psn;
