@@ -1,1 +1,22 @@
-//! Internal to ferroce.
+//! The connection manager: the RDMA CM over the InfiniBand CM, with no I/O.
+//!
+//! A [`Manager`] holds the ids of one process in one network namespace. Its driver:
+//!
+//! 1. passes in the program's calls, and what happens (the `handle_*` methods);
+//! 2. after each, drains [`Manager::poll_event`] and rearms from [`Manager::poll_timeout`].
+//!
+//! The manager never touches a queue pair. It says what the attributes of one must be
+//! ([`Manager::qp_attributes`]), and the driver applies them.
+//!
+//! Internal to ferroce, with no stable interface.
+#![forbid(unsafe_code)]
+
+mod environment;
+mod event;
+mod rdma;
+mod recipient;
+
+pub use environment::{Binding, BindingMode, Device, Envelope, Environment, Incoming, Outgoing};
+pub use event::{Event, EventDetail};
+pub use rdma::{Addresses, Id, IdOption, Manager, Membership, Offer};
+pub use recipient::{Recipient, recipient};
