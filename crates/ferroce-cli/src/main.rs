@@ -1,0 +1,38 @@
+//! The `ferroce` command.
+
+mod env;
+mod library;
+mod run;
+mod settings;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// RDMA with no RDMA hardware, kernel module, daemon or root.
+#[derive(Parser)]
+#[command(name = "ferroce", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    settings: settings::Settings,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program on ferroce's libibverbs and librdmacm
+    Run(run::Run),
+    /// Print the variables that `run` sets, for a shell or a CI job
+    Env(env::Env),
+}
+
+fn main() -> ExitCode {
+    let Arguments { command, settings } = Arguments::parse();
+    // SAFETY: no other thread exists yet.
+    unsafe { settings.export() };
+    match command {
+        Command::Run(run) => run.execute(),
+        Command::Env(env) => env.execute(&settings),
+    }
+}
