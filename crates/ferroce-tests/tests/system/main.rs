@@ -1,0 +1,3 @@
+//! Tests of the whole product. They are one binary so that it links, and the guest boots, once.
+
+mod harness;
