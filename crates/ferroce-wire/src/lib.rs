@@ -3,7 +3,10 @@
 //! Internal to ferroce, with no stable interface.
 #![forbid(unsafe_code)]
 
+pub mod grh;
 mod header;
+pub mod icrc;
+pub mod packet;
 mod psn;
 
 pub use header::{
