@@ -1,10 +1,26 @@
 //! The RC, UC, UD and XRC state machines, their queues and memory keys.
 //!
-//! Internal to ferroce, with no stable interface.
+//! Internal to ferroce, with no stable interface. [`QueuePair`] is the entry point.
 #![forbid(unsafe_code)]
 
+mod congestion;
+mod environment;
+mod key_cache;
+mod keys;
 mod memory;
 mod outlet;
+mod queue_pair;
+mod receive_queue;
+mod recovery;
+mod request;
+mod send_queue;
+mod transition;
 
+pub use congestion::Congestion;
+pub use environment::{Environment, Ignored};
+pub use keys::{KeyTable, WindowKind};
 pub use memory::{Atomic, Fault, Memory, Payload};
-pub use outlet::{Gather, Outlet, Piece};
+pub use outlet::{Discard, Gather, Outlet, Piece};
+pub use queue_pair::{Datagram, QueuePair, Setup};
+pub use receive_queue::{Receive, ReceiveQueue};
+pub use request::{Binding, SendData, SendOperation, SendRequest, Target};

@@ -88,3 +88,23 @@ impl<M: Memory> Gather<M> for &[u8] {
         if self.is_empty() { Ok(()) } else { sink(Piece::Bytes(self)) }
     }
 }
+
+/// The outlet of a queue pair that has no peer: everything sent is lost.
+#[derive(Clone, Copy, Debug)]
+pub struct Discard;
+
+impl<M: Memory> Outlet<M> for Discard {
+    fn room(&mut self, wanted: u32) -> Option<u32> {
+        Some(wanted)
+    }
+
+    fn transmit(
+        &mut self,
+        _: &Header,
+        _: Mtu,
+        _: u32,
+        payload: impl Gather<M>,
+    ) -> Result<(), Fault> {
+        payload.for_each(|_| Ok(()))
+    }
+}

@@ -1,0 +1,160 @@
+//! A queue pair's checked access to registered memory.
+
+use std::sync::Arc;
+
+use ferroce_types::{Access, RemoteAddress, Sge};
+
+use crate::keys::Grant;
+use crate::{Fault, Gather, KeyTable, Memory, Payload, Piece};
+
+const ENTRIES: usize = 4;
+const REMOTE: Access = Access::REMOTE_WRITE.union(Access::REMOTE_READ).union(Access::REMOTE_ATOMIC);
+
+/// The grants that one queue pair used last.
+pub(crate) struct KeyCache<M> {
+    qp: u32,
+    grants: [Option<Arc<Grant<M>>>; ENTRIES],
+    victim: usize,
+}
+
+impl<M: Memory> KeyCache<M> {
+    pub(crate) fn new(qp: u32) -> Self {
+        Self { qp, grants: Default::default(), victim: 0 }
+    }
+
+    pub(crate) fn forget_withdrawn(&mut self) {
+        for grant in &mut self.grants {
+            grant.take_if(|grant| !grant.is_valid());
+        }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.grants = Default::default();
+    }
+
+    /// Access on behalf of the protection domain `domain`.
+    #[inline]
+    pub(crate) fn within<'a>(&'a mut self, table: &'a KeyTable<M>, domain: u32) -> Keys<'a, M> {
+        Keys { cache: self, table, domain }
+    }
+
+    #[inline]
+    fn grant(&mut self, table: &KeyTable<M>, key: u32) -> Option<&Grant<M>> {
+        let cached = self.grants.iter().position(|grant| {
+            grant.as_ref().is_some_and(|grant| grant.key == key && grant.is_valid())
+        });
+        let index = cached.or_else(|| self.load(table, key))?;
+        self.grants[index].as_deref()
+    }
+
+    #[cold]
+    fn load(&mut self, table: &KeyTable<M>, key: u32) -> Option<usize> {
+        let grant = table.look_up(key, self.qp)?;
+        self.victim = (self.victim + 1) % ENTRIES;
+        self.grants[self.victim] = Some(grant);
+        Some(self.victim)
+    }
+}
+
+/// A checked range of registered memory.
+pub(crate) struct Span<'a, M> {
+    pub(crate) memory: &'a M,
+    pub(crate) offset: u64,
+    length: u32,
+    region_key: u32,
+}
+
+impl<M: Memory> Gather<M> for Span<'_, M> {
+    #[inline]
+    fn for_each(
+        self,
+        mut sink: impl FnMut(Piece<'_, M>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let Self { memory, offset, length, region_key: key } = self;
+        sink(Piece::Memory { memory, offset, length, key })
+    }
+}
+
+/// The keys of one protection domain, as one queue pair sees them.
+pub(crate) struct Keys<'a, M> {
+    cache: &'a mut KeyCache<M>,
+    table: &'a KeyTable<M>,
+    domain: u32,
+}
+
+impl<M: Memory> Keys<'_, M> {
+    /// Checks a peer's access, and logs a refusal.
+    #[inline]
+    pub(crate) fn remote(
+        &mut self,
+        remote: RemoteAddress,
+        length: u32,
+        right: Access,
+    ) -> Option<Span<'_, M>> {
+        self.check(Sge { address: remote.address, length, key: remote.key }, right)
+    }
+
+    /// Checks access to `range`, and logs a refusal.
+    #[inline]
+    pub(crate) fn check(&mut self, range: Sge, right: Access) -> Option<Span<'_, M>> {
+        let qp = self.cache.qp;
+        let cause = match self.cache.grant(self.table, range.key) {
+            None => "the key is not registered",
+            Some(grant) if grant.domain != self.domain => "the key is in another protection domain",
+            Some(grant) if grant.is_window && !right.intersects(REMOTE) => {
+                "a window's key is for peers only"
+            }
+            Some(grant) if !grant.access.contains(right) => "the key lacks that right",
+            Some(grant) => match grant.locate(range.address, range.length.into()) {
+                Some(offset) => {
+                    let (memory, region_key) = (grant.memory(), grant.region_key());
+                    return Some(Span { memory, offset, length: range.length, region_key });
+                }
+                None => "the range is outside the region",
+            },
+        };
+        log_refusal(qp, range, right, cause);
+        None
+    }
+
+    /// Copies `payload`, less its first `skip` bytes, into `list` from the byte `position` on.
+    #[inline]
+    pub(crate) fn scatter(
+        &mut self,
+        list: impl Iterator<Item = Sge>,
+        position: u32,
+        payload: &impl Payload<M>,
+        mut skip: u32,
+    ) -> Result<(), Fault> {
+        for range in narrow(list, position, payload.length() - skip) {
+            let span = self.check(range, Access::LOCAL_WRITE).ok_or(Fault::Local)?;
+            payload.copy_to(skip, range.length, span.memory, span.offset)?;
+            skip += range.length;
+        }
+        Ok(())
+    }
+}
+
+/// The `length` bytes of a scatter or gather list that start at its byte `position`.
+#[inline]
+pub(crate) fn narrow(
+    list: impl Iterator<Item = Sge>,
+    mut position: u32,
+    mut length: u32,
+) -> impl Iterator<Item = Sge> {
+    list.filter_map(move |sge| {
+        let skipped = position.min(sge.length);
+        let taken = length.min(sge.length - skipped);
+        position -= skipped;
+        length -= taken;
+        let address = sge.address.saturating_add(skipped.into());
+        (taken > 0).then_some(Sge { address, length: taken, key: sge.key })
+    })
+}
+
+#[cold]
+fn log_refusal(qp: u32, range: Sge, right: Access, cause: &str) {
+    let Sge { address, length, key } = range;
+    let right = right.iter_names().next().map_or("local read", |(name, _)| name);
+    tracing::warn!("QP {qp:#x}: {right} of {length} bytes at {address:#x}, key {key:#x}: {cause}");
+}

@@ -1,0 +1,216 @@
+//! The listening half of the requester: acknowledgements, fetched data, and silence.
+
+use ferroce_types::CompletionStatus;
+use ferroce_wire::{Acknowledgement, Header, Nak, Operation, Psn};
+
+use super::QueuePair;
+use crate::recovery::Expiry;
+use crate::{Environment, Fault, Ignored, Memory, Payload, SendOperation};
+
+const RNR_FOR_EVER: u8 = 7;
+
+impl<M: Memory, A: Clone> QueuePair<M, A> {
+    /// Handles a local peer's report that it dropped requests, or the replies to them.
+    pub fn handle_bounce(&mut self, environment: &mut impl Environment<Memory = M, Address = A>) {
+        self.requester.recovery.suspect(self.requester.highest);
+        self.restart_timers(environment);
+    }
+
+    /// Handles the passing of the [`deadline`](Self::deadline).
+    pub fn handle_timer(&mut self, environment: &mut impl Environment<Memory = M, Address = A>) {
+        let requester = &mut self.requester;
+        let expired = requester.recovery.expire(environment.now(), self.attributes.timeout);
+        let Some((expiry, earlier_probes)) = expired else { return };
+        if requester.recovery.timeouts > self.attributes.retry_count {
+            let cause = "the peer's queue pair does not answer";
+            return self.fail_oldest(environment, CompletionStatus::RetryExceeded, cause);
+        }
+        // One silence is more often a peer that was not scheduled than a congested path.
+        let lost = expiry == Expiry::Timeout || earlier_probes > 0;
+        requester.recovery.handle_resend(lost.then_some(requester.acknowledged), requester.highest);
+        requester.rewind();
+    }
+
+    /// Starts the timers if packets are in flight whose loss would otherwise go unnoticed.
+    #[inline]
+    pub(super) fn restart_timers(
+        &mut self,
+        environment: &mut impl Environment<Memory = M, Address = A>,
+    ) {
+        let requester = &mut self.requester;
+        let recovery = &mut requester.recovery;
+        if requester.acknowledged == requester.highest || recovery.not_ready_until.is_some() {
+            recovery.set_busy(false);
+        } else if recovery.is_timed(requester.acknowledged) {
+            recovery.handle_sent(environment.now(), self.attributes.timeout, requester.next, false);
+        }
+    }
+
+    #[inline]
+    pub(super) fn handle_response(
+        &mut self,
+        environment: &mut impl Environment<Memory = M, Address = A>,
+        header: &Header,
+        whole_packets: bool,
+        payload: &impl Payload<M>,
+    ) -> Result<(), Ignored> {
+        if !self.is_reliable() {
+            return Err(Ignored::Service);
+        }
+        let oldest = self.requester.acknowledged;
+        let ahead = header.psn.since(Psn::new(oldest as u32));
+        let psn = oldest.saturating_add_signed(ahead.into());
+        if ahead >= 0 && psn >= self.requester.highest {
+            return Ok(());
+        }
+        match (header.operation, header.acknowledgement) {
+            (Operation::Acknowledge, Acknowledgement::Ack(credits)) => {
+                if ahead >= 0 {
+                    self.acknowledge(environment, psn + 1);
+                }
+                // News of a posted receive ends the wait that an RNR asked for.
+                if ahead == -1 && (1..0x1f).contains(&credits) {
+                    self.requester.recovery.not_ready_until = None;
+                }
+            }
+            _ if ahead > 0 && !self.acknowledge(environment, psn) => {}
+            (Operation::Acknowledge, refusal) if ahead >= 0 => {
+                self.handle_refusal(environment, refusal);
+            }
+            (Operation::AtomicAcknowledge, _) if ahead >= 0 => {
+                let found = header.operand.to_ne_bytes();
+                self.handle_fetched(environment, false, true, &found.as_slice(), 0);
+            }
+            (Operation::ReadResponse, _) => {
+                let repeated = ahead.min(0).unsigned_abs();
+                let mtu = self.attributes.path_mtu;
+                if repeated < mtu.packets(payload.length()) {
+                    let skip = repeated * mtu.bytes();
+                    self.handle_fetched(environment, true, whole_packets, payload, skip);
+                }
+            }
+            _ => {}
+        }
+        self.restart_timers(environment);
+        Ok(())
+    }
+
+    /// Completes what lies before the packet `end`. Only its own response answers for a READ or an
+    /// atomic: if one is skipped it is asked for again, and this returns false.
+    #[inline]
+    fn acknowledge(
+        &mut self,
+        environment: &mut impl Environment<Memory = M, Address = A>,
+        end: u64,
+    ) -> bool {
+        while self.requester.acknowledged < end {
+            let Some(work) = self.sends.works.front() else { return false };
+            if work.operation.fetches() {
+                if self.requester.rewound_at != Some(self.requester.acknowledged) {
+                    self.resend();
+                }
+                return false;
+            }
+            self.advance(environment, end.min(work.end_psn));
+        }
+        true
+    }
+
+    /// Notes that the oldest request is answered up to the packet `end`.
+    #[inline]
+    fn advance(&mut self, environment: &mut impl Environment<Memory = M, Address = A>, end: u64) {
+        let requester = &mut self.requester;
+        let packets = end - requester.acknowledged;
+        requester.acknowledged = end;
+        requester.next = requester.next.max(end);
+        requester.fetches.pop_front_if(|fetch_end| *fetch_end <= end);
+        requester.recovery.handle_progress();
+        if requester.recovery.is_lossy() {
+            let bytes = packets * u64::from(self.attributes.path_mtu.bytes());
+            requester.recovery.handle_delivery(environment.now(), end, bytes);
+        }
+        if self.sends.works.front().is_some_and(|work| work.end_psn == end) {
+            self.complete_oldest(environment, CompletionStatus::Success);
+        }
+    }
+
+    /// Stores the data that the oldest request fetched, less its first `skip` bytes.
+    fn handle_fetched(
+        &mut self,
+        environment: &mut impl Environment<Memory = M, Address = A>,
+        read: bool,
+        whole_packets: bool,
+        payload: &impl Payload<M>,
+        skip: u32,
+    ) {
+        let Some(work) = self.sends.works.front() else { return };
+        let mtu = self.attributes.path_mtu;
+        let position = (self.requester.acknowledged - work.first_psn) as u32 * mtu.bytes();
+        let (length, remaining) = (payload.length() - skip, work.length - position);
+        let end = self.requester.acknowledged + u64::from(mtu.packets(length));
+        let expected = work.operation.fetches()
+            && matches!(work.operation, SendOperation::Read(_)) == read
+            && whole_packets
+            && end <= self.requester.highest
+            && (length == remaining
+                || (1..remaining).contains(&length) && length % mtu.bytes() == 0);
+        if !expected {
+            let cause = "the response does not fit it; do the path MTUs differ?";
+            return self.fail_oldest(environment, CompletionStatus::BadResponse, cause);
+        }
+        let mut keys = self.keys.within(environment.keys(), self.setup.domain);
+        match keys.scatter(self.sends.list(work.data), position, payload, skip) {
+            Ok(()) => self.advance(environment, end),
+            Err(Fault::Withdrawn) => {
+                self.requester.recovery.suspect(self.requester.highest);
+                self.resend();
+            }
+            Err(Fault::Local) => {
+                let cause = "its local memory cannot be written";
+                self.fail_oldest(environment, CompletionStatus::LocalProtection, cause);
+            }
+        }
+    }
+
+    #[cold]
+    fn handle_refusal(
+        &mut self,
+        environment: &mut impl Environment<Memory = M, Address = A>,
+        refusal: Acknowledgement,
+    ) {
+        let recovery = &mut self.requester.recovery;
+        let (status, cause) = match refusal {
+            Acknowledgement::Ack(_) => return,
+            Acknowledgement::Nak(Nak::Sequence) => return self.resend(),
+            Acknowledgement::ReceiverNotReady(_) if recovery.not_ready_until.is_some() => return,
+            Acknowledgement::ReceiverNotReady(code) => {
+                let allowed = self.attributes.rnr_retry;
+                if allowed == RNR_FOR_EVER || recovery.not_ready_answers < allowed {
+                    tracing::debug!("QP {:#x}: the peer has no receive posted", self.setup.number);
+                    recovery.handle_not_ready(environment.now(), code);
+                    return self.requester.rewind();
+                }
+                (CompletionStatus::RnrRetryExceeded, "the peer has no receive posted")
+            }
+            Acknowledgement::Nak(Nak::InvalidRequest) => (
+                CompletionStatus::RemoteInvalidRequest,
+                "the peer's receive is too small, or its queue pair does not allow this",
+            ),
+            Acknowledgement::Nak(Nak::RemoteAccess) => {
+                (CompletionStatus::RemoteAccess, "the peer refused the key, range or right")
+            }
+            Acknowledgement::Nak(Nak::RemoteOperation) => {
+                (CompletionStatus::RemoteOperation, "the peer could not store the message")
+            }
+        };
+        self.fail_oldest(environment, status, cause);
+    }
+
+    /// Sends everything from the oldest unanswered packet again, since that one is lost.
+    #[cold]
+    fn resend(&mut self) {
+        let requester = &mut self.requester;
+        requester.recovery.handle_resend(Some(requester.acknowledged), requester.highest);
+        requester.rewind();
+    }
+}

@@ -1,0 +1,141 @@
+//! What a responder owes the peer, sent in the order of the requests.
+
+use ferroce_types::{Access, AsyncEventKind, RemoteAddress};
+use ferroce_wire::{Acknowledgement, Header, Nak, Operation, Psn};
+
+use super::QueuePair;
+use super::responder::Responder;
+use crate::{Environment, Fault, Memory, Outlet};
+
+/// An answer that has not been sent, or not all of it.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Reply {
+    Plain { psn: Psn, acknowledgement: Acknowledgement },
+    Atomic { psn: Psn, found: u64 },
+    Read { psn: Psn, domain: u32, remote: RemoteAddress, length: u32, first: bool },
+}
+
+impl Reply {
+    pub(super) fn psn(&self) -> Psn {
+        let (Self::Plain { psn, .. } | Self::Atomic { psn, .. } | Self::Read { psn, .. }) = self;
+        *psn
+    }
+}
+
+impl Responder {
+    #[inline]
+    pub(super) fn has_replies(&self) -> bool {
+        !self.replies.is_empty()
+    }
+
+    /// Queues an ACK of the last packet or a NAK of the expected one. Either covers all before it,
+    /// so it replaces a plain answer that still waits, unless that one says more.
+    #[inline]
+    pub(super) fn acknowledge(&mut self, acknowledgement: Acknowledgement) {
+        let is_ack = matches!(acknowledgement, Acknowledgement::Ack(_));
+        let psn = if is_ack { self.expected.previous() } else { self.expected };
+        let reply = Reply::Plain { psn, acknowledgement };
+        match self.replies.back_mut() {
+            Some(Reply::Plain { psn: waiting, .. }) if waiting.since(psn) > 0 => {}
+            Some(waiting @ Reply::Plain { .. }) => *waiting = reply,
+            _ => self.replies.push_back(reply),
+        }
+    }
+
+    /// Gives up the READs that are still to be served.
+    pub(super) fn abandon_reads(&mut self) {
+        let before = self.replies.len();
+        self.replies.retain(|reply| !matches!(reply, Reply::Read { .. }));
+        self.abandoned |= self.replies.len() < before;
+    }
+}
+
+impl<M: Memory, A: Clone> QueuePair<M, A> {
+    /// Tells a peer that was refused for want of a receive that there is one now. It is an ACK with
+    /// a credit, so the peer need not wait out its timer: 655 ms on the connection manager's QPs.
+    #[cold]
+    pub(super) fn announce_receive(&mut self) {
+        let responder = &mut self.responder;
+        responder.was_not_ready = false;
+        let (psn, acknowledgement) = (responder.expected.previous(), Acknowledgement::Ack(1));
+        responder.replies.push_back(Reply::Plain { psn, acknowledgement });
+    }
+
+    #[inline]
+    pub(super) fn transmit_replies(
+        &mut self,
+        environment: &mut impl Environment<Memory = M, Address = A>,
+        outlet: &mut impl Outlet<M>,
+    ) {
+        let mtu = self.attributes.path_mtu;
+        while let Some(&reply) = self.responder.replies.front() {
+            let mut header = self.header(reply.psn());
+            header.message_count = self.responder.message_count & 0xff_ffff;
+            match reply {
+                Reply::Plain { acknowledgement, .. } => {
+                    header.operation = Operation::Acknowledge;
+                    header.acknowledgement = acknowledgement;
+                }
+                Reply::Atomic { found, .. } => {
+                    header.operation = Operation::AtomicAcknowledge;
+                    header.operand = found;
+                }
+                Reply::Read { length: 0, .. } => header.operation = Operation::ReadResponse,
+                Reply::Read { .. } => match self.transmit_read(environment, outlet, header) {
+                    Ok(true) => continue,
+                    Ok(false) => return,
+                    Err(_) => {
+                        self.abort_read(environment, reply.psn());
+                        continue;
+                    }
+                },
+            }
+            // With no payload there is nothing to fail.
+            let _ = outlet.transmit(&header, mtu, 0, [].as_slice());
+            self.responder.replies.pop_front();
+        }
+    }
+
+    /// Sends the next burst of the READ at the front. Returns false if the outlet is full.
+    fn transmit_read(
+        &mut self,
+        environment: &mut impl Environment<Memory = M, Address = A>,
+        outlet: &mut impl Outlet<M>,
+        mut header: Header,
+    ) -> Result<bool, Fault> {
+        let Some(Reply::Read { psn, domain, remote, length, first }) =
+            self.responder.replies.front_mut()
+        else {
+            return Ok(false);
+        };
+        let Some(burst) = outlet.room(*length) else { return Ok(false) };
+        header.operation = Operation::ReadResponse;
+        (header.first, header.last) = (*first, burst == *length);
+        let mut keys = self.keys.within(environment.keys(), *domain);
+        let span = keys.remote(*remote, burst, Access::REMOTE_READ).ok_or(Fault::Local)?;
+        let mtu = self.attributes.path_mtu;
+        outlet.transmit(&header, mtu, burst, span)?;
+        *psn = psn.after(mtu.packets(burst));
+        remote.address += u64::from(burst);
+        *length -= burst;
+        *first = false;
+        if header.last {
+            self.responder.replies.pop_front();
+        }
+        Ok(true)
+    }
+
+    /// Ends a READ whose region has gone while it was being served.
+    #[cold]
+    fn abort_read(
+        &mut self,
+        environment: &mut impl Environment<Memory = M, Address = A>,
+        psn: Psn,
+    ) {
+        let acknowledgement = Acknowledgement::Nak(Nak::RemoteAccess);
+        self.responder.replies.clear();
+        self.responder.replies.push_back(Reply::Plain { psn, acknowledgement });
+        environment.raise(AsyncEventKind::QpAccessError);
+        self.fail(environment);
+    }
+}

@@ -1,0 +1,88 @@
+//! Receives that wait for a message, on one queue pair or shared among many.
+
+use std::collections::VecDeque;
+
+use ferroce_types::{Result, Sge, ensure};
+
+/// A receive that has left its queue to be filled.
+#[derive(Debug, Default)]
+pub struct Receive {
+    pub(crate) id: u64,
+    pub(crate) domain: u32,
+    pub(crate) sges: Vec<Sge>,
+    pub(crate) capacity: u64,
+}
+
+/// Posted receives, oldest first. It grows to its limit only as it is used.
+#[derive(Debug)]
+pub struct ReceiveQueue {
+    domain: u32,
+    most_requests: u32,
+    most_sges: u32,
+    requests: VecDeque<(u64, usize)>,
+    sges: VecDeque<Sge>,
+}
+
+impl ReceiveQueue {
+    /// An empty queue whose receives use the keys of `domain`.
+    pub fn new(domain: u32, most_requests: u32, most_sges: u32) -> Self {
+        Self { domain, most_requests, most_sges, requests: VecDeque::new(), sges: VecDeque::new() }
+    }
+
+    /// How many receives wait.
+    #[inline]
+    pub fn waiting(&self) -> u32 {
+        self.requests.len() as u32
+    }
+
+    /// The most receives that may wait, and the most entries that each may have.
+    pub fn limits(&self) -> (u32, u32) {
+        (self.most_requests, self.most_sges)
+    }
+
+    /// Changes how many receives may wait.
+    pub fn resize(&mut self, most_requests: u32) -> Result<()> {
+        let waiting = self.waiting();
+        ensure!(most_requests >= waiting, EINVAL, "{waiting} receives are already posted");
+        self.most_requests = most_requests;
+        Ok(())
+    }
+
+    /// Adds a receive.
+    #[inline]
+    pub fn post(&mut self, id: u64, sges: &[Sge]) -> Result<()> {
+        let (count, most) = (sges.len(), self.most_sges);
+        ensure!(
+            count <= most as usize,
+            EINVAL,
+            "{count} scatter entries, where {most} are allowed"
+        );
+        let most = self.most_requests;
+        ensure!(self.waiting() < most, ENOMEM, "the receive queue is full, with {most} requests");
+        self.requests.push_back((id, count));
+        for sge in sges {
+            self.sges.push_back(*sge);
+        }
+        Ok(())
+    }
+
+    /// Moves the oldest receive to `into`, if there is one.
+    #[inline]
+    pub fn take(&mut self, into: &mut Receive) -> bool {
+        let Some((id, count)) = self.requests.pop_front() else { return false };
+        into.id = id;
+        into.domain = self.domain;
+        into.capacity = 0;
+        into.sges.clear();
+        for sge in (0..count).map_while(|_| self.sges.pop_front()) {
+            into.capacity += u64::from(sge.length);
+            into.sges.push(sge);
+        }
+        true
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.requests.clear();
+        self.sges.clear();
+    }
+}

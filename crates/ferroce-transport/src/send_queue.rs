@@ -1,0 +1,163 @@
+//! Send requests from posting to completion, with their gather lists and inline data.
+
+use std::collections::VecDeque;
+
+use ferroce_types::{Access, CompletionStatus, SendFlags, Sge};
+
+use crate::key_cache::{Keys, narrow};
+use crate::{Fault, Gather, Memory, Piece, SendData, SendOperation, Target};
+
+/// A posted send request.
+#[derive(Debug)]
+pub(crate) struct Work<A> {
+    pub(crate) id: u64,
+    pub(crate) operation: SendOperation,
+    pub(crate) flags: SendFlags,
+    pub(crate) target: Target<A>,
+    pub(crate) length: u32,
+    /// Its packets' sequence numbers, widened so that they never wrap.
+    pub(crate) first_psn: u64,
+    pub(crate) end_psn: u64,
+    /// The error to report once everything before it has completed.
+    pub(crate) failure: Option<CompletionStatus>,
+    /// Posted by the transport itself: it has no completion and takes no slot.
+    pub(crate) hidden: bool,
+    pub(crate) data: Stored,
+}
+
+/// Where a request's gather list or inline bytes lie, counted from the first ever stored.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stored {
+    inline: bool,
+    start: u32,
+    count: u32,
+}
+
+/// A queue of items addressed by their place among all that were ever pushed.
+#[derive(Debug, Default)]
+struct Store<T> {
+    items: VecDeque<T>,
+    popped: u32,
+}
+
+impl<T> Store<T> {
+    #[inline]
+    fn end(&self) -> u32 {
+        self.popped.wrapping_add(self.items.len() as u32)
+    }
+
+    #[inline]
+    fn index(&self, place: u32) -> usize {
+        place.wrapping_sub(self.popped) as usize
+    }
+
+    #[inline]
+    fn pop(&mut self, count: u32) {
+        if count as usize == self.items.len() {
+            self.items.clear();
+        } else if count == 1 {
+            self.items.pop_front();
+        } else {
+            self.items.drain(..count as usize);
+        }
+        self.popped = self.popped.wrapping_add(count);
+    }
+}
+
+/// Requests that have not completed, oldest first. It grows only as it is used.
+#[derive(Debug)]
+pub(crate) struct SendQueue<A> {
+    pub(crate) works: VecDeque<Work<A>>,
+    sges: Store<Sge>,
+    inline: Store<u8>,
+}
+
+impl<A> Default for SendQueue<A> {
+    fn default() -> Self {
+        Self { works: VecDeque::new(), sges: Store::default(), inline: Store::default() }
+    }
+}
+
+impl<A> SendQueue<A> {
+    /// Keeps the data of the request that is pushed next.
+    #[inline]
+    pub(crate) fn store(&mut self, data: SendData<'_>) -> Stored {
+        match data {
+            SendData::Registered(sges) => {
+                let start = self.sges.end();
+                for sge in sges {
+                    self.sges.items.push_back(*sge);
+                }
+                Stored { inline: false, start, count: sges.len() as u32 }
+            }
+            SendData::Inline(pieces) => {
+                let start = self.inline.end();
+                for piece in pieces {
+                    self.inline.items.extend(*piece);
+                }
+                Stored { inline: true, start, count: self.inline.end().wrapping_sub(start) }
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn pop(&mut self) -> Option<Work<A>> {
+        let work = self.works.pop_front()?;
+        if work.data.inline {
+            self.inline.pop(work.data.count);
+        } else {
+            self.sges.pop(work.data.count);
+        }
+        Some(work)
+    }
+
+    /// A request's scatter or gather list.
+    #[inline]
+    pub(crate) fn list(&self, data: Stored) -> impl Iterator<Item = Sge> {
+        let start = self.sges.index(data.start);
+        let count = if data.inline { 0 } else { data.count as usize };
+        (start..start + count).map(|index| self.sges.items[index])
+    }
+
+    /// `length` bytes of a request's payload, from its byte `position` on.
+    #[inline]
+    pub(crate) fn payload<'a, M>(
+        &'a self,
+        data: Stored,
+        position: u32,
+        length: u32,
+        keys: Keys<'a, M>,
+    ) -> Outgoing<'a, M, A> {
+        Outgoing { queue: self, data, position, length, keys }
+    }
+}
+
+/// Part of a request's payload.
+pub(crate) struct Outgoing<'a, M, A> {
+    queue: &'a SendQueue<A>,
+    data: Stored,
+    position: u32,
+    length: u32,
+    keys: Keys<'a, M>,
+}
+
+impl<M: Memory, A> Gather<M> for Outgoing<'_, M, A> {
+    #[inline]
+    fn for_each(
+        mut self,
+        mut sink: impl FnMut(Piece<'_, M>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        if !self.data.inline {
+            for range in narrow(self.queue.list(self.data), self.position, self.length) {
+                self.keys.check(range, Access::empty()).ok_or(Fault::Local)?.for_each(&mut sink)?;
+            }
+            return Ok(());
+        }
+        let start = self.queue.inline.index(self.data.start) + self.position as usize;
+        let end = start + self.length as usize;
+        let (front, back) = self.queue.inline.items.as_slices();
+        let split = front.len();
+        front[start.min(split)..end.min(split)].for_each(&mut sink)?;
+        back[start.saturating_sub(split)..end.saturating_sub(split)].for_each(sink)
+    }
+}
