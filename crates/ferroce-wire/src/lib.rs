@@ -8,6 +8,7 @@ mod header;
 pub mod icrc;
 pub mod packet;
 mod psn;
+pub mod ucma;
 
 pub use header::{
     Acknowledgement, Header, MANAGEMENT_QKEY, MANAGEMENT_QP, MULTICAST_QP, Nak, Operation, Service,
