@@ -1,0 +1,161 @@
+//! Event channels.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use ferroce_types::{Result, ensure};
+use rustc_hash::FxHashMap;
+
+use super::{Event, Id, lock};
+use crate::{Engine, EventQueue, Platform};
+
+/// A queue of events (`rdma_event_channel`). Its ids may belong to other engines than its own.
+pub struct Channel<P: Platform> {
+    engine: Arc<Engine<P>>,
+    queue: EventQueue<P, Queued<P>>,
+    ledger: Mutex<Ledger<P>>,
+}
+
+/// An event that the program has not read.
+pub(super) struct Queued<P: Platform> {
+    pub id: Arc<Id<P>>,
+    pub listener: Option<Arc<Id<P>>>,
+    pub event: ferroce_cm::Event,
+    pub argument: u64,
+}
+
+struct Ledger<P: Platform> {
+    /// The ids, by address.
+    members: FxHashMap<usize, Weak<Id<P>>>,
+    /// How many events are queued.
+    queued: usize,
+    /// At least as many as are queued for destroyed ids.
+    stale: usize,
+}
+
+impl<P: Platform> Channel<P> {
+    /// Makes a channel. A thread that waits on it does `engine`'s work meanwhile.
+    pub fn new(engine: &Arc<Engine<P>>) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            engine: Arc::clone(engine),
+            queue: EventQueue::new(engine)?,
+            ledger: Mutex::new(Ledger { members: FxHashMap::default(), queued: 0, stale: 0 }),
+        }))
+    }
+
+    /// Raised while there is an event.
+    pub fn signal(&self) -> &P::Signal {
+        self.queue.signal()
+    }
+
+    /// Waits for the next event, unless the descriptor is non-blocking (`EAGAIN`).
+    ///
+    /// Reading an event acts on it: a response takes the id's queue pair to RTS and is answered.
+    pub fn next(self: &Arc<Self>) -> Result<Event<P>> {
+        self.next_with(|_| ())
+    }
+
+    /// Like [`next`](Self::next), and calls `prepare` with the event's id before acting on it.
+    pub fn next_with(self: &Arc<Self>, mut prepare: impl FnMut(&Id<P>)) -> Result<Event<P>> {
+        self.check()?;
+        loop {
+            if let Some(event) = self.read(self.queue.pop()?, &mut prepare) {
+                return Ok(event);
+            }
+        }
+    }
+
+    /// The next event, if there is one already.
+    pub fn try_next(self: &Arc<Self>) -> Result<Option<Event<P>>> {
+        self.check()?;
+        let mut events = std::iter::from_fn(|| self.queue.try_pop());
+        Ok(events.find_map(|queued| self.read(queued, &mut |_| ())))
+    }
+
+    /// Waits for the next event, whatever the descriptor's mode. `None` if `timeout` passes first.
+    pub fn next_timeout(self: &Arc<Self>, timeout: Option<Duration>) -> Result<Option<Event<P>>> {
+        self.check()?;
+        let platform = self.engine.platform();
+        let deadline = timeout.map(|timeout| platform.now() + timeout);
+        while let Some(queued) = self.queue.pop_timeout(deadline.map(|end| end - platform.now()))? {
+            if let Some(event) = self.read(queued, &mut |_| ()) {
+                return Ok(Some(event));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Destroys the ids that are still on the channel, without waiting for acknowledgements.
+    pub fn destroy(&self) -> Result<()> {
+        if self.engine.platform().is_inherited() {
+            return Ok(());
+        }
+        let members = std::mem::take(&mut lock(&self.ledger).members);
+        members.values().filter_map(Weak::upgrade).try_for_each(|id| id.close())
+    }
+
+    pub(super) fn admit(&self, id: &Arc<Id<P>>) {
+        lock(&self.ledger).members.insert(Arc::as_ptr(id).addr(), Arc::downgrade(id));
+    }
+
+    /// Lets go of an id that has moved, or has been destroyed with `stale` events unread.
+    pub(super) fn dismiss(&self, id: &Arc<Id<P>>, stale: usize) {
+        let mut ledger = lock(&self.ledger);
+        ledger.members.remove(&Arc::as_ptr(id).addr());
+        ledger.stale += stale;
+        self.sweep(&mut ledger);
+    }
+
+    pub(super) fn push(
+        &self,
+        id: Arc<Id<P>>,
+        listener: Option<Arc<Id<P>>>,
+        event: ferroce_cm::Event,
+        argument: u64,
+    ) {
+        id.unread.fetch_add(1, Relaxed);
+        lock(&self.ledger).queued += 1;
+        self.queue.push(Queued { id, listener, event, argument });
+    }
+
+    /// Takes the chosen events out, in order.
+    pub(super) fn extract(&self, choose: impl FnMut(&Queued<P>) -> bool) -> Vec<Queued<P>> {
+        let events = self.queue.extract(choose);
+        self.account_for(&events);
+        events
+    }
+
+    fn read(
+        self: &Arc<Self>,
+        queued: Queued<P>,
+        prepare: &mut impl FnMut(&Id<P>),
+    ) -> Option<Event<P>> {
+        self.account_for(std::slice::from_ref(&queued));
+        Event::read(queued, prepare)
+    }
+
+    fn account_for(&self, taken: &[Queued<P>]) {
+        for queued in taken {
+            queued.id.unread.fetch_sub(1, Relaxed);
+        }
+        let mut ledger = lock(&self.ledger);
+        ledger.queued -= taken.len();
+        self.sweep(&mut ledger);
+    }
+
+    /// Discards the events of destroyed ids once they are half of the queue. So destroying many ids
+    /// takes linear time, and still the descriptor is never readable for such events alone.
+    fn sweep(&self, ledger: &mut Ledger<P>) {
+        if ledger.stale > 0 && ledger.stale * 2 >= ledger.queued {
+            ledger.queued -= self.queue.extract(|queued| queued.id.is_destroyed()).len();
+            ledger.stale = 0;
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let inherited = self.engine.platform().is_inherited();
+        ensure!(!inherited, EINVAL, "the event channel belongs to the parent process");
+        Ok(())
+    }
+}

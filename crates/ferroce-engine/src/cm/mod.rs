@@ -1,0 +1,179 @@
+//! The connection manager as programs see it: event channels, and ids with their queue pairs.
+//!
+//! [`ferroce_cm`] has the protocols. This module gives them a host (ports, and a way to the other
+//! processes), and does what librdmacm does on top of the kernel.
+
+mod channel;
+mod connection;
+mod event;
+mod id;
+mod multicast;
+mod names;
+mod ports;
+mod routing;
+mod world;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+
+pub use channel::Channel;
+pub use event::{Event, Receipt};
+pub use ferroce_cm::{Addresses, EventDetail, IdOption};
+use ferroce_cm::{Envelope, Incoming};
+use ferroce_types::{Instant, Result, ensure};
+pub use id::{Id, Location};
+use rustc_hash::FxHashMap;
+
+use self::id::Entry;
+use self::ports::Ports;
+use self::routing::Router;
+use self::world::World;
+use crate::{Device, DropCause, Engine, Origin, Parcel, Platform};
+
+/// How often an exiting process yields to a thread that holds the lock, before it gives up.
+const EXIT_PATIENCE: usize = 10_000;
+
+/// An engine's connection manager.
+pub(crate) struct Manager<P: Platform>(Mutex<State<P>>);
+
+struct State<P: Platform> {
+    machine: ferroce_cm::Manager,
+    entries: FxHashMap<ferroce_cm::Id, Entry<P>>,
+    ports: Ports<P>,
+    router: Router<P>,
+    /// The devices as last seen, to tell which have gone.
+    devices: Vec<Arc<Device>>,
+    /// When the engine has been asked to call back.
+    alarm: Option<Instant>,
+}
+
+/// The locked manager, taken apart for one call.
+struct Session<'a, P: Platform> {
+    machine: &'a mut ferroce_cm::Manager,
+    entries: &'a mut FxHashMap<ferroce_cm::Id, Entry<P>>,
+    world: World<'a, P>,
+}
+
+impl<P: Platform> Default for Manager<P> {
+    fn default() -> Self {
+        Self(Mutex::new(State {
+            machine: ferroce_cm::Manager::default(),
+            entries: FxHashMap::default(),
+            ports: Ports::default(),
+            router: Router::default(),
+            devices: Vec::new(),
+            alarm: None,
+        }))
+    }
+}
+
+impl<P: Platform> Manager<P> {
+    pub fn handle_mad(&self, engine: &Arc<Engine<P>>, parcel: &Parcel<'_>) {
+        let result = lock(&self.0).run(engine, |Session { machine, mut world, .. }| {
+            let recipient = ferroce_cm::recipient(parcel.payload)?;
+            if world.router.hand_on(engine, world.ports, recipient, parcel) {
+                return Ok(());
+            }
+            let flow = parcel.flow;
+            let envelope = Envelope {
+                source: flow.source,
+                destination: flow.destination,
+                interface: flow.interface,
+                flow_label: flow.flow_label,
+                hop_limit: flow.hop_limit,
+                traffic_class: flow.traffic_class,
+            };
+            let local = matches!(parcel.origin, Origin::Local | Origin::RelayedLocal);
+            machine.handle_mad(&mut world, &Incoming { mad: parcel.payload, envelope, local })
+        });
+        if let Err(error) = result {
+            engine.drops().count(DropCause::Management);
+            tracing::debug!("dropped a MAD from {}: {}", parcel.flow.source, error.cause());
+        }
+    }
+
+    pub fn handle_timers(&self, engine: &Arc<Engine<P>>) {
+        let mut state = lock(&self.0);
+        state.alarm = None;
+        state.run(engine, |mut session| session.machine.handle_timeout(&mut session.world));
+    }
+
+    pub fn handle_peer_death(&self, engine: &Arc<Engine<P>>, blocks: &[u16]) {
+        lock(&self.0).run(engine, |mut session| {
+            session.world.router.forget_dead_links();
+            session.machine.handle_peer_death(&mut session.world, blocks);
+        });
+    }
+
+    pub fn handle_devices(&self, engine: &Arc<Engine<P>>) {
+        let mut state = lock(&self.0);
+        let before = std::mem::replace(&mut state.devices, engine.devices());
+        state.run(engine, |mut session| {
+            for device in before.iter().filter(|device| device.is_removed()) {
+                session.machine.handle_device_removal(&mut session.world, device.interface().index);
+            }
+        });
+    }
+
+    /// Tells every peer that this process is leaving.
+    pub fn shutdown(&self, engine: &Arc<Engine<P>>) {
+        // A signal handler may call `exit` on the very thread that holds the lock.
+        for _ in 0..EXIT_PATIENCE {
+            match self.0.try_lock() {
+                Ok(mut state) => {
+                    return state.run(engine, |mut session| {
+                        session.machine.shutdown(&mut session.world);
+                    });
+                }
+                Err(TryLockError::WouldBlock) => std::thread::yield_now(),
+                Err(TryLockError::Poisoned(_)) => return,
+            }
+        }
+    }
+
+    /// Does the work of one of the program's calls.
+    fn call<T>(
+        &self,
+        engine: &Arc<Engine<P>>,
+        work: impl FnOnce(Session<'_, P>) -> Result<T>,
+    ) -> Result<T> {
+        ensure!(!engine.platform().is_inherited(), EINVAL, "the id belongs to the parent process");
+        lock(&self.0).run(engine, work)
+    }
+}
+
+impl<P: Platform> State<P> {
+    /// Runs `work`, then delivers the events and sets the timer that it caused.
+    fn run<T>(&mut self, engine: &Arc<Engine<P>>, work: impl FnOnce(Session<'_, P>) -> T) -> T {
+        let world = World { engine, ports: &mut self.ports, router: &mut self.router };
+        let result =
+            work(Session { machine: &mut self.machine, entries: &mut self.entries, world });
+        while let Some(event) = self.machine.poll_event() {
+            self.deliver(event);
+        }
+        if let Some(deadline) = self.machine.poll_timeout()
+            && self.alarm.is_none_or(|alarm| deadline < alarm)
+        {
+            self.alarm = Some(deadline);
+            engine.schedule_cm(deadline);
+        }
+        result
+    }
+
+    fn deliver(&mut self, event: ferroce_cm::Event) {
+        let Some(owner) = self.entries.get(&event.listener.unwrap_or(event.id)) else { return };
+        let (channel, owner) = (Arc::clone(&owner.channel), Arc::clone(&owner.id));
+        if event.listener.is_none() {
+            return channel.push(owner, None, event, 0);
+        }
+        let qp_type = self.machine.qp_type(event.id).unwrap_or(owner.qp_type());
+        let entry = Entry::new(owner.engine(), event.id, &channel, owner.space(), qp_type);
+        let id = Arc::clone(&entry.id);
+        self.entries.insert(event.id, entry);
+        channel.push(id, Some(owner), event, 0);
+    }
+}
+
+/// A panic is a bug, and is reported where it happens. The other ids should go on working.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

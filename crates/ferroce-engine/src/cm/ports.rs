@@ -1,0 +1,227 @@
+//! This process's claims on the host's ports.
+//!
+//! A process takes its name first and then reads the others', so of two that conflict at least one
+//! sees the other. Nobody ever has to answer.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use ferroce_cm::{Binding, BindingMode};
+use ferroce_types::cm::PortSpace;
+use ferroce_types::{Instant, Result, bail};
+use rustc_hash::FxHashMap;
+
+use super::names::{self, Announcement, Service};
+use crate::Platform;
+
+/// Each further block is twice as large, so that both many processes and many connections fit.
+const SMALLEST_BLOCK: u32 = 16;
+const LARGEST_BLOCK: u32 = 1024;
+/// How often a claim is tried again after a tie with another process.
+const ATTEMPTS: usize = 16;
+/// Keeps a flood of hopeless requests from causing a survey each.
+const SURVEY_LIFETIME: Duration = Duration::from_millis(10);
+
+pub struct Ports<P: Platform> {
+    bindings: FxHashMap<Binding, (String, P::Claim)>,
+    blocks: Vec<Block<P>>,
+    surveys: FxHashMap<PortSpace, (Instant, Survey)>,
+}
+
+struct Block<P: Platform> {
+    space: PortSpace,
+    ports: RangeInclusive<u16>,
+    claim: P::Claim,
+    /// Its ports that other processes have asked for by number.
+    taken: Vec<u16>,
+}
+
+/// What the other processes hold in one port space.
+#[derive(Default)]
+struct Survey {
+    bindings: Vec<Binding>,
+    blocks: Vec<RangeInclusive<u16>>,
+}
+
+impl<P: Platform> Default for Ports<P> {
+    fn default() -> Self {
+        Self { bindings: FxHashMap::default(), blocks: Vec::new(), surveys: FxHashMap::default() }
+    }
+}
+
+impl<P: Platform> Ports<P> {
+    pub fn claim(&mut self, platform: &P, binding: &Binding) -> Result<()> {
+        let name = names::binding(binding, platform.random() as u32);
+        for _ in 0..ATTEMPTS {
+            let Some(claim) = platform.claim(&name)? else {
+                binding.conflict(binding)?;
+                bail!(EADDRINUSE, "another process has the name {name}");
+            };
+            let survey = self.survey(platform, binding.space, &name)?;
+            if survey.admit(binding).is_ok() {
+                // Asking after a block's name tells its owner to look at the bindings again.
+                let port = binding.address.port();
+                for ports in survey.blocks.iter().filter(|ports| ports.contains(&port)) {
+                    platform.is_claimed(&names::block(binding.space, ports))?;
+                }
+                self.bindings.insert(*binding, (name, claim));
+                return Ok(());
+            }
+            // In a tie both step back, and the later one then finds the way clear.
+            drop(claim);
+            self.survey(platform, binding.space, "")?.admit(binding)?;
+        }
+        bail!(EADDRINUSE, "other processes keep trying to bind {}", binding.address)
+    }
+
+    pub fn release(&mut self, binding: &Binding) {
+        self.bindings.remove(binding);
+    }
+
+    pub fn claim_block(
+        &mut self,
+        platform: &P,
+        space: PortSpace,
+    ) -> Result<Option<RangeInclusive<u16>>> {
+        let own = self.blocks.iter().filter(|block| block.space == space);
+        let own: Vec<_> = own.map(|block| block.ports.clone()).collect();
+        let size = (SMALLEST_BLOCK << own.len().min(16)).min(LARGEST_BLOCK);
+        let range = platform.port_policy().ephemeral;
+        // The first attempt guesses, which nearly always saves a survey.
+        let mut others = Survey::default();
+        for _ in 0..ATTEMPTS {
+            let used = own.iter().chain(&others.blocks).cloned().collect();
+            let Some(ports) = free_block(&range, used, size, platform.random()) else { break };
+            let name = names::block(space, &ports);
+            let claim = platform.claim(&name)?;
+            others = self.survey(platform, space, if claim.is_some() { &name } else { "" })?;
+            if let Some(claim) = claim
+                && !others.blocks.iter().any(|other| overlap(other, &ports))
+            {
+                let taken = others.bound_among(&ports);
+                self.blocks.push(Block { space, ports: ports.clone(), claim, taken });
+                return Ok(Some(ports));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn release_block(&mut self, space: PortSpace, ports: &RangeInclusive<u16>) {
+        self.blocks.retain(|block| block.space != space || block.ports != *ports);
+    }
+
+    /// Whether another process has bound `port`, which is in one of this process's blocks.
+    pub fn is_taken(&mut self, platform: &P, space: PortSpace, port: u16) -> bool {
+        let holds = |block: &Block<P>| block.space == space && block.ports.contains(&port);
+        let Some(index) = self.blocks.iter().position(holds) else { return false };
+        if platform.was_sought(&self.blocks[index].claim)
+            && let Ok(survey) = self.survey(platform, space, "")
+        {
+            self.blocks[index].taken = survey.bound_among(&self.blocks[index].ports);
+        }
+        self.blocks[index].taken.contains(&port)
+    }
+
+    /// Whether this process has a listener for `service`.
+    pub fn serves(&self, service: Service) -> bool {
+        service.listeners().iter().any(|listener| self.bindings.contains_key(listener))
+    }
+
+    /// Whether another process listens on `port`, at any address.
+    pub fn has_listener(&mut self, platform: &P, space: PortSpace, port: u16) -> bool {
+        let now = platform.now();
+        if self.surveys.get(&space).is_none_or(|(expiry, _)| *expiry <= now) {
+            let survey = self.survey(platform, space, "").unwrap_or_default();
+            self.surveys.insert(space, (now + SURVEY_LIFETIME, survey));
+        }
+        let listens = |binding: &Binding| {
+            binding.mode == BindingMode::Listening && binding.address.port() == port
+        };
+        self.surveys[&space].1.bindings.iter().any(listens)
+    }
+
+    /// Reads every name in `space` but this process's, of which `pending` is not recorded yet.
+    fn survey(&self, platform: &P, space: PortSpace, pending: &str) -> Result<Survey> {
+        let mut survey = Survey::default();
+        for name in platform.claimed_names(&names::prefix(space))? {
+            match names::parse(space, &name).filter(|_| name != pending) {
+                Some(Announcement::Binding(binding))
+                    if self.bindings.get(&binding).is_none_or(|(own, _)| *own != name) =>
+                {
+                    survey.bindings.push(binding);
+                }
+                Some(Announcement::Block(ports))
+                    if !self.blocks.iter().any(|own| own.space == space && own.ports == ports) =>
+                {
+                    survey.blocks.push(ports);
+                }
+                _ => {}
+            }
+        }
+        Ok(survey)
+    }
+}
+
+impl Survey {
+    fn admit(&self, binding: &Binding) -> Result<()> {
+        self.bindings.iter().try_for_each(|other| binding.conflict(other))
+    }
+
+    fn bound_among(&self, ports: &RangeInclusive<u16>) -> Vec<u16> {
+        let bound = self.bindings.iter().map(|binding| binding.address.port());
+        bound.filter(|port| ports.contains(port)).collect()
+    }
+}
+
+fn overlap(one: &RangeInclusive<u16>, other: &RangeInclusive<u16>) -> bool {
+    one.start() <= other.end() && other.start() <= one.end()
+}
+
+/// Picks `size` ports of `range` that are not `used`, or failing that the longest free run.
+fn free_block(
+    range: &RangeInclusive<u16>,
+    mut used: Vec<RangeInclusive<u16>>,
+    size: u32,
+    random: u64,
+) -> Option<RangeInclusive<u16>> {
+    used.sort_by_key(|ports| *ports.start());
+    let end = u32::from(*range.end()) + 1;
+    let used = used.iter().map(|ports| (u32::from(*ports.start()), u32::from(*ports.end()) + 1));
+    let (mut next, mut longest) = (u32::from(*range.start()).max(1), 0..0);
+    for (first, after) in used.chain([(end, end)]) {
+        let gap = next..first.min(end);
+        if gap.len() > longest.len() {
+            longest = gap;
+        }
+        next = next.max(after);
+    }
+    let length = longest.len() as u32;
+    let size = size.min(length);
+    let first = longest.start + size * (random as u32 % length.checked_div(size)?);
+    Some(first as u16..=(first + size - 1) as u16)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_fill_the_range_without_overlap() {
+        let range = 65000..=65535;
+        let mut used = vec![64000..=65009, 65100..=65100];
+        let mut random = 1_u64;
+        while let Some(block) = free_block(&range, used.clone(), 48, random >> 33) {
+            assert!(range.contains(block.start()) && block.len() <= 48, "{block:?}");
+            assert!(!used.iter().any(|other| overlap(other, &block)), "{block:?} in {used:?}");
+            used.push(block);
+            random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        }
+        assert_eq!(used[2..].iter().map(|block| block.len()).sum::<usize>(), 536 - 11);
+    }
+
+    #[test]
+    fn port_zero_is_never_handed_out() {
+        assert_eq!(free_block(&(0..=3), Vec::new(), 16, 0), Some(1..=3));
+        assert_eq!(free_block(&(0..=0), Vec::new(), 16, 0), None);
+    }
+}

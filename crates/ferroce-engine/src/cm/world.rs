@@ -1,0 +1,104 @@
+//! The engine, as the connection manager's state machines see it.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use ferroce_cm::{Binding, BindingMode, Environment, Outgoing};
+use ferroce_types::cm::PortSpace;
+use ferroce_types::{Instant, Result, Route};
+
+use super::ports::Ports;
+use super::routing::Router;
+use crate::{Engine, Platform};
+
+pub struct World<'a, P: Platform> {
+    pub engine: &'a Arc<Engine<P>>,
+    pub ports: &'a mut Ports<P>,
+    pub router: &'a mut Router<P>,
+}
+
+impl<P: Platform> Environment for World<'_, P> {
+    fn now(&self) -> Instant {
+        self.engine.platform().now()
+    }
+
+    fn random(&mut self) -> u64 {
+        self.engine.platform().random()
+    }
+
+    fn communication_block(&mut self) -> Result<u16> {
+        self.engine.first_block()
+    }
+
+    fn device(&self, interface: u32) -> Option<ferroce_cm::Device> {
+        let device = self.engine.device_on(interface)?;
+        Some(ferroce_cm::Device { guid: device.guid(), port: device.port() })
+    }
+
+    fn interface_of(&self, address: IpAddr, scope: u32) -> Option<u32> {
+        let interfaces = self.engine.devices().into_iter().map(|device| device.interface());
+        interfaces.filter(|interface| scope == 0 || interface.index == scope).find_map(
+            |interface| {
+                let has = interface.addresses.iter().any(|(own, _)| *own == address);
+                (has || (interface.loopback && address.is_loopback())).then_some(interface.index)
+            },
+        )
+    }
+
+    fn route(&mut self, source: Option<IpAddr>, destination: IpAddr, scope: u32) -> Result<Route> {
+        let platform = self.engine.platform();
+        let route = platform.route(source, destination, scope)?;
+        // A group has members on this host too, so it is of use without the wire.
+        if !route.local && !destination.is_multicast() {
+            platform.open_wire()?;
+        }
+        Ok(route)
+    }
+
+    fn ipv6_only(&self) -> bool {
+        self.engine.platform().port_policy().ipv6_only
+    }
+
+    fn may_bind_privileged_ports(&self) -> bool {
+        self.engine.platform().may_bind_privileged_ports()
+    }
+
+    fn claim_port(&mut self, binding: &Binding) -> Result<()> {
+        let platform = self.engine.platform();
+        if binding.mode == BindingMode::Listening
+            && !binding.address.ip().is_loopback()
+            && let Err(error) = platform.open_wire()
+        {
+            tracing::warn!("the listener on {} may serve only this host: {error}", binding.address);
+        }
+        self.ports.claim(platform, binding)
+    }
+
+    fn release_port(&mut self, binding: &Binding) {
+        self.ports.release(binding);
+    }
+
+    fn claim_port_block(&mut self, space: PortSpace) -> Result<Option<RangeInclusive<u16>>> {
+        self.ports.claim_block(self.engine.platform(), space)
+    }
+
+    fn release_port_block(&mut self, space: PortSpace, block: RangeInclusive<u16>) {
+        self.ports.release_block(space, &block);
+    }
+
+    fn is_port_claimed(&mut self, space: PortSpace, port: u16) -> bool {
+        self.ports.is_taken(self.engine.platform(), space, port)
+    }
+
+    fn has_listener(&mut self, space: PortSpace, port: u16) -> bool {
+        self.ports.has_listener(self.engine.platform(), space, port)
+    }
+
+    fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16> {
+        if let Err(error) = self.router.send(self.engine, self.ports, outgoing) {
+            tracing::warn!("lost a MAD to {}: {error}", outgoing.envelope.destination);
+        }
+        None
+    }
+}
