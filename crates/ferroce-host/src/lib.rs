@@ -1,1 +1,11 @@
 //! Internal to ferroce.
+
+pub mod descriptor;
+pub mod directory;
+mod logging;
+pub mod namespace;
+pub mod netlink;
+#[cfg(test)]
+mod testing;
+
+pub use logging::init_logging;

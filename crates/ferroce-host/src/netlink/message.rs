@@ -1,0 +1,112 @@
+//! The bytes of netlink messages. See `netlink(7)` and `rtnetlink(7)`.
+
+use std::net::IpAddr;
+
+const HEADER_LENGTH: usize = 16;
+/// The bits of an attribute's type that are not flags.
+const ATTRIBUTE_TYPE: u16 = 0x3fff;
+
+/// A request to the kernel.
+pub struct Request {
+    kind: u16,
+    flags: u16,
+    body: Vec<u8>,
+}
+
+impl Request {
+    /// Asks for one object.
+    pub fn get(kind: u16, fixed: &[u8]) -> Self {
+        Self { kind, flags: libc::NLM_F_REQUEST as u16, body: fixed.to_vec() }
+    }
+
+    /// Asks for all objects of a kind.
+    pub fn dump(kind: u16, fixed: &[u8]) -> Self {
+        Self { flags: (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16, ..Self::get(kind, fixed) }
+    }
+
+    /// Adds an attribute.
+    pub fn add(&mut self, kind: u16, value: &[u8]) {
+        self.body.extend((4 + value.len() as u16).to_ne_bytes());
+        self.body.extend(kind.to_ne_bytes());
+        self.body.extend(value);
+        self.body.resize(self.body.len().next_multiple_of(4), 0);
+    }
+
+    /// Adds an attribute that holds an address.
+    pub fn add_address(&mut self, kind: u16, address: IpAddr) {
+        match address {
+            IpAddr::V4(address) => self.add(kind, &address.octets()),
+            IpAddr::V6(address) => self.add(kind, &address.octets()),
+        }
+    }
+
+    /// The whole message.
+    pub fn emit(&self, sequence: u32) -> Vec<u8> {
+        let length = ((HEADER_LENGTH + self.body.len()) as u32).to_ne_bytes();
+        let (kind, flags) = (self.kind.to_ne_bytes(), self.flags.to_ne_bytes());
+        [&length[..], &kind, &flags, &sequence.to_ne_bytes(), &[0; 4], &self.body].concat()
+    }
+}
+
+/// A message from the kernel.
+pub struct Message<'a> {
+    pub kind: i32,
+    pub flags: i32,
+    pub sequence: u32,
+    pub body: &'a [u8],
+}
+
+/// The messages in one datagram.
+pub fn messages(bytes: &[u8]) -> impl Iterator<Item = Message<'_>> {
+    records(bytes, HEADER_LENGTH, |rest| Some(word(rest, 0)? as usize)).filter_map(|record| {
+        Some(Message {
+            kind: half_word(record, 4)?.into(),
+            flags: half_word(record, 6)?.into(),
+            sequence: word(record, 8)?,
+            body: &record[HEADER_LENGTH..],
+        })
+    })
+}
+
+/// The type and value of each attribute.
+pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    short_records(bytes).filter_map(|it| Some((half_word(it, 2)? & ATTRIBUTE_TYPE, &it[4..])))
+}
+
+/// The value of the first attribute of a type.
+pub fn attribute(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
+    attributes(bytes).find(|&(kind, _)| kind == wanted).map(|(_, value)| value)
+}
+
+/// Records that start with a 16-bit length: attributes and next hops.
+pub fn short_records(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    records(bytes, 4, |rest| half_word(rest, 0).map(usize::from))
+}
+
+/// Ends at the first record whose length is impossible.
+fn records(
+    mut rest: &[u8],
+    shortest: usize,
+    length: fn(&[u8]) -> Option<usize>,
+) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let record = rest.get(..length(rest).filter(|&length| length >= shortest)?)?;
+        rest = rest.get(record.len().next_multiple_of(4)..).unwrap_or_default();
+        Some(record)
+    })
+}
+
+/// The 32 bits at `offset`.
+pub fn word(bytes: &[u8], offset: usize) -> Option<u32> {
+    bytes.get(offset..)?.first_chunk().copied().map(u32::from_ne_bytes)
+}
+
+fn half_word(bytes: &[u8], offset: usize) -> Option<u16> {
+    bytes.get(offset..)?.first_chunk().copied().map(u16::from_ne_bytes)
+}
+
+/// An attribute's value as an address of either family.
+pub fn address(value: &[u8]) -> Option<IpAddr> {
+    let ipv4 = <[u8; 4]>::try_from(value).map(IpAddr::from);
+    ipv4.or_else(|_| <[u8; 16]>::try_from(value).map(IpAddr::from)).ok()
+}
