@@ -6,7 +6,9 @@
 pub mod grh;
 mod header;
 pub mod icrc;
+pub mod mad;
 pub mod packet;
+pub mod private_data;
 mod psn;
 pub mod ucma;
 
