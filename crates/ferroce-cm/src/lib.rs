@@ -13,6 +13,7 @@
 
 mod environment;
 mod event;
+mod ib;
 mod rdma;
 mod recipient;
 

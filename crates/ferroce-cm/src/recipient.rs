@@ -2,8 +2,10 @@
 
 use std::net::IpAddr;
 
-use ferroce_types::Result;
 use ferroce_types::cm::PortSpace;
+use ferroce_types::{Result, error};
+use ferroce_wire::mad::{CmMad, Message};
+use ferroce_wire::private_data::{Endpoints, service_port};
 
 /// Whom a MAD is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,11 +30,48 @@ pub enum Recipient {
         /// The sender's communication ID.
         sender: u32,
     },
-    /// Nobody: it asks for a service that cannot exist here. Any manager will refuse it.
+    /// Nobody: its service ID or its header is unknown. Any manager will refuse it.
     Anyone,
 }
 
 /// Tells whom a MAD that has arrived is for. Fails if it is malformed.
-pub fn recipient(_mad: &[u8]) -> Result<Recipient> {
-    ferroce_types::bail!(ENOSYS, "MADs are not read yet")
+pub fn recipient(mad: &[u8]) -> Result<Recipient> {
+    Ok(Recipient::of(&parse(mad)?.message))
+}
+
+pub(crate) fn parse(mad: &[u8]) -> Result<CmMad> {
+    CmMad::parse(mad).map_err(|reason| error!(EPROTO, "{reason}"))
+}
+
+impl Recipient {
+    pub(crate) fn of(message: &Message) -> Self {
+        match message {
+            Message::Request(request) => {
+                Self::service(request.service_id, &request.private_data, request.local_id)
+            }
+            Message::SidrRequest(request) => {
+                Self::service(request.service_id, &request.private_data, request.request_id)
+            }
+            Message::Reject(reject) if reject.remote_id == 0 => {
+                Self::HolderOfRequest { sender: reject.local_id }
+            }
+            Message::Reject(reject) => Self::Communication(reject.remote_id),
+            Message::Receipt(receipt) => Self::Communication(receipt.remote_id),
+            Message::Reply(reply) => Self::Communication(reply.remote_id),
+            Message::ReadyToUse(ready) => Self::Communication(ready.remote_id),
+            Message::DisconnectRequest(request) => Self::Communication(request.remote_id),
+            Message::DisconnectReply(reply) => Self::Communication(reply.remote_id),
+            Message::SidrReply(reply) => Self::Communication(reply.request_id),
+        }
+    }
+
+    fn service(service_id: u64, private_data: &[u8], sender: u32) -> Self {
+        let Some((space, port)) = service_port(service_id) else { return Self::Anyone };
+        Endpoints::parse(space, private_data).map_or(Self::Anyone, |(endpoints, _)| Self::Service {
+            space,
+            port,
+            destination: endpoints.destination,
+            sender,
+        })
+    }
 }

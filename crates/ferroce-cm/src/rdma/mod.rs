@@ -1,232 +1,70 @@
-//! The RDMA CM. Only its interface so far: every call gives `ENOSYS`.
-#![allow(unused_variables, dead_code)]
+//! The RDMA CM: ids with IP addresses and ports, over the InfiniBand CM's connections.
+//!
+//! The rules that Linux keeps in its user-space interface (the backlog, and the silence of ids
+//! that have not been accepted) are here too.
 
-use std::time::Duration;
+mod address;
+mod arrival;
+mod bind;
+mod connect;
+mod endpoint;
+mod ephemeral;
+mod listen;
+mod multicast;
+mod notices;
+mod ports;
+mod query;
+mod request;
+mod resolve;
+mod values;
 
-use ferroce_types::cm::{Address, ConnectionParameters, Ece, PathRecord, PortSpace};
-use ferroce_types::{AsyncEventKind, Gid, Instant, QpAttributes, QpMask, QpState, QpType, Result};
+use std::collections::VecDeque;
 
-use crate::{Environment, Event, Incoming};
+use endpoint::{Endpoint, State};
+use ferroce_types::cm::{EventKind, PortSpace};
+use ferroce_types::{Error, Instant, QpType, Result, ensure, error};
+use ferroce_wire::mad::Message;
+use listen::Listeners;
+use ports::Ports;
+use rustc_hash::FxHashMap;
+pub use values::{Addresses, Id, IdOption, Membership, Offer};
 
-/// Names an id. Never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Id(pub u64);
-
-/// A setting of an id (`rdma_set_option`).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum IdOption {
-    /// The traffic class of its packets.
-    TypeOfService(u8),
-    /// Whether it may share its address with ids that do not listen.
-    ReuseAddress(bool),
-    /// Whether it leaves the other address family alone.
-    FamilyOnly(bool),
-    /// The exponent of its queue pair's acknowledgement timeout.
-    AckTimeout(u8),
-    /// Its path, in place of route resolution.
-    Path(PathRecord),
-}
-
-/// What one end sends when it connects or accepts.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Offer<'a> {
-    /// Its queue pair and depths: see [`Manager::complete_parameters`].
-    pub parameters: ConnectionParameters,
-    /// Bytes for the peer's program.
-    pub private_data: &'a [u8],
-    /// Its vendor options.
-    pub ece: Ece,
-}
-
-/// Where an id stands (`rdma_addr`, and its device).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Addresses {
-    /// Its own address, once it has one.
-    pub source: Option<Address>,
-    /// Its peer's.
-    pub destination: Option<Address>,
-    /// Its device's interface.
-    pub interface: Option<u32>,
-    /// Its own GID, or zeros.
-    pub source_gid: Gid,
-    /// Its peer's GID, or zeros.
-    pub destination_gid: Gid,
-    /// The partition key of its address, which is 0 on RoCE.
-    pub pkey: u16,
-}
-
-/// An id's place in a multicast group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Membership {
-    /// The address that was joined.
-    pub address: Address,
-    /// The group's GID.
-    pub gid: Gid,
-    /// Whether the id only sends.
-    pub send_only: bool,
-    /// What its events carry.
-    pub token: u64,
-}
+use crate::ib::Connections;
+use crate::{Environment, Event, Incoming, recipient};
 
 /// The ids of one process in one network namespace.
 #[derive(Debug, Default)]
-pub struct Manager {}
-
-fn absent<T>() -> Result<T> {
-    ferroce_types::bail!(ENOSYS, "the connection manager is not there yet")
+pub struct Manager {
+    endpoints: Endpoints,
+    ports: Ports,
+    listeners: Listeners,
+    connections: Connections,
+    events: VecDeque<Event>,
 }
 
 impl Manager {
     /// Makes an id. `qp_type` counts only in the IB port space.
     pub fn create_id(&mut self, space: PortSpace, qp_type: QpType) -> Result<Id> {
-        absent()
+        let qp_type = match space {
+            PortSpace::Ib => qp_type,
+            PortSpace::Udp | PortSpace::Ipoib => QpType::Ud,
+            _ => QpType::Rc,
+        };
+        Ok(self.endpoints.insert(Endpoint::new(space, qp_type)))
     }
+
     /// Destroys an id, and tells its peer. Returns the ids of a listener's unread requests, which
     /// go with it: the driver discards their events.
     pub fn destroy_id(&mut self, environment: &mut dyn Environment, id: Id) -> Result<Vec<Id>> {
-        absent()
-    }
-    /// Changes a setting.
-    pub fn set_option(
-        &mut self,
-        environment: &mut dyn Environment,
-        id: Id,
-        option: IdOption,
-    ) -> Result<()> {
-        absent()
-    }
-    /// Gives an id its address and port.
-    pub fn bind(
-        &mut self,
-        environment: &mut dyn Environment,
-        id: Id,
-        address: Address,
-    ) -> Result<()> {
-        absent()
-    }
-    /// Starts to take requests.
-    pub fn listen(
-        &mut self,
-        environment: &mut dyn Environment,
-        id: Id,
-        backlog: i32,
-    ) -> Result<()> {
-        absent()
-    }
-    /// Finds the device and source address for `destination`. An event follows.
-    pub fn resolve_address(
-        &mut self,
-        environment: &mut dyn Environment,
-        id: Id,
-        source: Option<Address>,
-        destination: Address,
-    ) -> Result<()> {
-        absent()
-    }
-    /// Finds the path. An event follows.
-    pub fn resolve_route(
-        &mut self,
-        environment: &mut dyn Environment,
-        id: Id,
-        timeout: Duration,
-    ) -> Result<()> {
-        absent()
-    }
-    /// Checks the depths that a program gave to connect or accept, and fills in the defaults for
-    /// `None` and for depths of 0xFF. The driver then adds its queue pair's number.
-    pub fn complete_parameters(
-        &self,
-        id: Id,
-        given: Option<ConnectionParameters>,
-    ) -> Result<ConnectionParameters> {
-        absent()
-    }
-    /// Sends a REQ, or for datagrams a SIDR_REQ.
-    pub fn connect(
-        &mut self,
-        environment: &mut dyn Environment,
-        id: Id,
-        offer: &Offer<'_>,
-    ) -> Result<()> {
-        absent()
-    }
-    /// Answers a request. The driver first takes a connected queue pair through INIT, RTR and RTS.
-    pub fn accept(
-        &mut self,
-        environment: &mut dyn Environment,
-        id: Id,
-        offer: &Offer<'_>,
-    ) -> Result<()> {
-        absent()
-    }
-    /// Sends the RTU, after a connection response. No event follows.
-    pub fn establish(&mut self, environment: &mut dyn Environment, id: Id) -> Result<()> {
-        absent()
-    }
-    /// Refuses a request or response. `reason` is 28, 35, or 0 for 28.
-    pub fn reject(
-        &mut self,
-        environment: &mut dyn Environment,
-        id: Id,
-        reason: u16,
-        private_data: &[u8],
-    ) -> Result<()> {
-        absent()
-    }
-    /// Sends a DREQ, or the DREP that is owed. The driver puts the queue pair in error.
-    pub fn disconnect(&mut self, environment: &mut dyn Environment, id: Id) -> Result<()> {
-        absent()
-    }
-    /// Passes on an event of the id's queue pair.
-    pub fn notify(
-        &mut self,
-        environment: &mut dyn Environment,
-        id: Id,
-        event: AsyncEventKind,
-    ) -> Result<()> {
-        absent()
-    }
-    /// Joins a multicast group. An event with `token` follows; the driver attaches the queue pair.
-    pub fn join(
-        &mut self,
-        environment: &mut dyn Environment,
-        id: Id,
-        address: Address,
-        send_only: bool,
-        token: u64,
-    ) -> Result<()> {
-        absent()
-    }
-    /// Leaves the group last joined at `address`. The driver detaches, and discards its events.
-    pub fn leave(
-        &mut self,
-        environment: &mut dyn Environment,
-        id: Id,
-        address: Address,
-    ) -> Result<Membership> {
-        absent()
-    }
-
-    /// The attributes that take the id's queue pair to `state`.
-    pub fn qp_attributes(
-        &mut self,
-        environment: &mut dyn Environment,
-        id: Id,
-        state: QpState,
-    ) -> Result<(QpAttributes, QpMask)> {
-        absent()
-    }
-    /// The id's queue pair type. A request's comes from the peer.
-    pub fn qp_type(&self, id: Id) -> Result<QpType> {
-        absent()
-    }
-    /// The id's addresses and device.
-    pub fn addresses(&self, id: Id) -> Result<Addresses> {
-        absent()
-    }
-    /// The id's paths: none, the primary, or that and the alternate.
-    pub fn paths(&self, id: Id) -> Result<Vec<PathRecord>> {
-        absent()
+        self.endpoints.any(id)?;
+        self.tear_down(environment, id);
+        self.leave_backlog(id);
+        self.endpoints.all.remove(&id);
+        let unread = self.listeners.remove(id);
+        for &request in &unread {
+            self.destroy_id(environment, request)?;
+        }
+        Ok(unread)
     }
 
     /// Takes a MAD. An error says why it was dropped.
@@ -235,28 +73,143 @@ impl Manager {
         environment: &mut dyn Environment,
         incoming: &Incoming<'_>,
     ) -> Result<()> {
-        absent()
+        let mad = recipient::parse(incoming.mad)?;
+        let (name, source) = (mad.message.name(), incoming.envelope.source);
+        tracing::debug!("received {name} from {source}");
+        let result = match &mad.message {
+            Message::Request(request) => self.handle_request(environment, incoming, &mad, request),
+            Message::SidrRequest(request) => {
+                self.handle_lookup(environment, incoming, mad.transaction, request)
+            }
+            _ => self.connections.handle(environment, incoming, &mad),
+        };
+        self.take_notices(environment);
+        result.map_err(|why| {
+            Error::new(why.errno(), format!("{name} from {source}: {}", why.cause()))
+        })
     }
+
     /// Does what is due by now.
-    pub fn handle_timeout(&mut self, environment: &mut dyn Environment) {}
-    /// Notes that the program has read the connection request that made `id`. That makes room in
-    /// the backlog, and the id now outlives its listener.
-    pub fn handle_request_read(&mut self, id: Id) {}
+    pub fn handle_timeout(&mut self, environment: &mut dyn Environment) {
+        self.connections.handle_timeout(environment);
+        self.take_notices(environment);
+    }
+
     /// Ends the connections with a process of this host that has died, which had these blocks.
-    pub fn handle_peer_death(&mut self, environment: &mut dyn Environment, blocks: &[u16]) {}
+    pub fn handle_peer_death(&mut self, environment: &mut dyn Environment, blocks: &[u16]) {
+        for &block in blocks {
+            self.connections.handle_peer_death(environment, block);
+        }
+        self.take_notices(environment);
+    }
+
     /// Ends one id's connection, as if its peer's process had died.
-    pub fn handle_peer_loss(&mut self, environment: &mut dyn Environment, id: Id) {}
-    /// Tears down the ids of a device that is gone. Each can then only be destroyed.
-    pub fn handle_device_removal(&mut self, environment: &mut dyn Environment, interface: u32) {}
+    pub fn handle_peer_loss(&mut self, environment: &mut dyn Environment, id: Id) {
+        if let Some(connection) = self.endpoints.any(id).ok().and_then(|found| found.connection) {
+            self.connections.lose_peer(environment, connection, "the peer no longer answers");
+            self.take_notices(environment);
+        }
+    }
+
+    /// Tears down the ids of a device that is gone. Each can then only be queried and destroyed.
+    pub fn handle_device_removal(&mut self, environment: &mut dyn Environment, interface: u32) {
+        for id in self.endpoints.matching(|endpoint| endpoint.interface == Some(interface)) {
+            if self.is_held(id) {
+                _ = self.destroy_id(environment, id);
+                continue;
+            }
+            let Ok(endpoint) = self.endpoints.live(id) else { continue };
+            endpoint.state = State::Removed;
+            self.tear_down(environment, id);
+            let cause = format!("interface {interface} is down or gone");
+            self.emit(Event::failure(id, EventKind::DeviceRemoval, 0, cause));
+        }
+    }
+
     /// Destroys every id, as at exit.
-    pub fn shutdown(&mut self, environment: &mut dyn Environment) {}
+    pub fn shutdown(&mut self, environment: &mut dyn Environment) {
+        for id in self.endpoints.matching(|_| true) {
+            // Requests may have gone with their listener.
+            _ = self.destroy_id(environment, id);
+        }
+        self.events.clear();
+    }
 
     /// The oldest event that has not been taken.
     pub fn poll_event(&mut self) -> Option<Event> {
-        None
+        self.events.pop_front()
     }
+
     /// When [`handle_timeout`](Self::handle_timeout) is next due.
     pub fn poll_timeout(&self) -> Option<Instant> {
-        None
+        self.connections.poll_timeout()
     }
+
+    /// Gives up all that an id holds outside itself.
+    fn tear_down(&mut self, environment: &mut dyn Environment, id: Id) {
+        self.stop_listening(environment, id);
+        let Some(endpoint) = self.endpoints.all.get_mut(&id) else { return };
+        endpoint.groups.clear();
+        if let Some(connection) = endpoint.connection.take() {
+            self.connections.destroy(environment, connection);
+        }
+        if let Some(lease) = endpoint.lease.take() {
+            self.ports.release(environment, lease);
+        }
+    }
+
+    fn emit(&mut self, event: Event) {
+        let Event { id: Id(id), kind, .. } = event;
+        if self.endpoints.any(event.id).is_ok_and(|endpoint| endpoint.unaccepted) {
+            return tracing::debug!("id {id}: {kind:?} is dropped, since it was never accepted");
+        }
+        match &event.cause {
+            Some(cause) => tracing::warn!("id {id}: {kind:?}: {cause}"),
+            None => tracing::debug!("id {id}: {kind:?}"),
+        }
+        self.events.push_back(event);
+    }
+}
+
+/// The state behind each id.
+#[derive(Debug, Default)]
+struct Endpoints {
+    all: FxHashMap<Id, Box<Endpoint>>,
+    last: u64,
+}
+
+impl Endpoints {
+    fn next_id(&self) -> Id {
+        Id(self.last + 1)
+    }
+
+    fn insert(&mut self, endpoint: Endpoint) -> Id {
+        let id = self.next_id();
+        self.last = id.0;
+        self.all.insert(id, Box::new(endpoint));
+        id
+    }
+
+    fn any(&self, id: Id) -> Result<&Endpoint> {
+        self.all.get(&id).map(Box::as_ref).ok_or_else(|| unknown(id))
+    }
+
+    /// Fails for an id whose device is gone.
+    fn live(&mut self, id: Id) -> Result<&mut Endpoint> {
+        let endpoint = self.all.get_mut(&id).ok_or_else(|| unknown(id))?;
+        ensure!(endpoint.state != State::Removed, ENXIO, "the id's device is gone");
+        Ok(endpoint)
+    }
+
+    /// Oldest first.
+    fn matching(&self, wanted: impl Fn(&Endpoint) -> bool) -> Vec<Id> {
+        let found = self.all.iter().filter(|(_, endpoint)| wanted(endpoint));
+        let mut ids: Vec<_> = found.map(|(&id, _)| id).collect();
+        ids.sort_unstable();
+        ids
+    }
+}
+
+fn unknown(Id(id): Id) -> Error {
+    error!(ENOENT, "id {id} does not exist")
 }

@@ -1,0 +1,233 @@
+//! Sending a REQ, and admitting or refusing one.
+
+use ferroce_types::cm::{ConnectionParameters, PathRecord};
+use ferroce_types::{Mtu, QpType, Result, bail, ensure, limits};
+use ferroce_wire::mad::{Message, Path, Reject, RejectReason, Request, Subject};
+
+use super::connection::{Connection, QpPath, QueuePair, State, Way};
+use super::timing::{MAX_RETRIES, RESPONSE_TIMEOUT, ack_timeout, duration};
+use super::{Connections, answer, padded};
+use crate::{Environment, Id, Incoming, Offer, Recipient};
+
+/// Stands for the LIDs of a path that may cross a router.
+const PERMISSIVE_LID: u16 = 0xffff;
+pub(super) const MAX_QP_RETRIES: u8 = 7;
+pub(super) const LOW_24_BITS: u32 = 0xff_ffff;
+
+/// The local side of a connection or lookup that is about to begin.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Proposal {
+    pub(crate) owner: Id,
+    pub(crate) qp_type: QpType,
+    pub(crate) guid: u64,
+    /// The first sequence number that the local queue pair expects.
+    pub(crate) psn: u32,
+    pub(crate) way: Way,
+    pub(crate) path: PathRecord,
+    pub(crate) primary: QpPath,
+    pub(crate) alternate: Option<QpPath>,
+}
+
+impl Proposal {
+    pub(super) fn connection(&self, local_id: u32, state: State) -> Connection {
+        let queue_pair = QueuePair {
+            receive_psn: self.psn,
+            mtu: self.path.mtu,
+            primary: self.primary,
+            alternate: self.alternate.map(Box::new),
+            ..QueuePair::default()
+        };
+        Connection {
+            local_guid: self.guid,
+            service_id: self.path.service_id,
+            queue_pair,
+            ..Connection::new(self.owner, local_id, state, self.qp_type, self.way)
+        }
+    }
+}
+
+impl Connections {
+    /// Sends a REQ, and returns the new connection's ID.
+    pub(crate) fn connect(
+        &mut self,
+        environment: &mut dyn Environment,
+        proposal: &Proposal,
+        offer: &Offer<'_>,
+    ) -> Result<u32> {
+        let Proposal { qp_type, path, .. } = *proposal;
+        ensure!(qp_type != QpType::XrcReceive, EINVAL, "an XRC target can only accept");
+        let private_data = padded(offer.private_data, "REQ")?;
+        let local_id = self.unused_id(environment)?;
+        let parameters = offer.parameters;
+        let retry_count = parameters.retry_count.min(MAX_QP_RETRIES);
+        let mut request = Request {
+            local_id,
+            vendor_id: offer.ece.vendor_id & LOW_24_BITS,
+            service_id: path.service_id,
+            guid: proposal.guid,
+            qp_number: parameters.qp_number & LOW_24_BITS,
+            initiator_depth: parameters.initiator_depth,
+            remote_response_timeout: RESPONSE_TIMEOUT,
+            flow_control: parameters.flow_control,
+            starting_psn: proposal.psn,
+            local_response_timeout: RESPONSE_TIMEOUT,
+            pkey: path.pkey,
+            mtu: path.mtu.raw(),
+            max_retries: MAX_RETRIES,
+            primary: describe_path(&path, proposal.primary.timeout),
+            private_data,
+            ..Request::default()
+        };
+        request.set_qp_type(qp_type);
+        // An XRC initiator receives nothing, and its target sends nothing.
+        if qp_type != QpType::XrcSend {
+            request.responder_resources = parameters.responder_resources;
+            request.retry_count = retry_count;
+            request.rnr_retry_count = parameters.rnr_retry_count.min(MAX_QP_RETRIES);
+            request.shared_receive_queue = parameters.shared_receive_queue;
+        }
+
+        let mut connection = proposal.connection(local_id, State::RequestSent);
+        connection.vendor_id = request.vendor_id;
+        connection.response_time += 2 * duration(path.packet_lifetime);
+        connection.queue_pair.local_qp = request.qp_number;
+        connection.queue_pair.responder_resources = parameters.responder_resources;
+        connection.queue_pair.initiator_depth = parameters.initiator_depth;
+        connection.queue_pair.retry_count = retry_count;
+        let message = Message::Request(request);
+        connection.service = Recipient::of(&message);
+        self.all.insert(local_id, Box::new(connection));
+        self.send_reliably(environment, local_id, message, offer.ece.options);
+        Ok(local_id)
+    }
+
+    /// Deals with a REQ that repeats an earlier one, or whose queue pair is still connected.
+    /// Returns whether it is a new one instead.
+    pub(crate) fn screen_request(
+        &mut self,
+        environment: &mut dyn Environment,
+        incoming: &Incoming<'_>,
+        transaction: u64,
+        request: &Request,
+    ) -> Result<bool> {
+        if request.local_id == 0 {
+            bail!(EPROTO, "its communication ID is 0");
+        }
+        if let Some(&known) = self.by_remote_id.get(&(request.guid, request.local_id)) {
+            // Once the REP is out, its own timer makes up for a loss.
+            if self.get(known).state == State::RequestReceived {
+                self.send_receipt(environment, known, Subject::REQUEST);
+            }
+            return Ok(false);
+        }
+        if let Some(&stale) = self.by_remote_qp.get(&(request.guid, request.qp_number)) {
+            tracing::warn!(
+                "refusing a request from {}: its queue pair {:#x} is still connected",
+                incoming.envelope.source,
+                request.qp_number
+            );
+            let reason = RejectReason::STALE_CONNECTION;
+            refuse(environment, incoming, transaction, request, reason, &[]);
+            self.end_stale(environment, stale);
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    /// Makes a connection for a new REQ, and returns its ID.
+    pub(crate) fn admit(
+        &mut self,
+        environment: &mut dyn Environment,
+        proposal: &Proposal,
+        transaction: u64,
+        request: &Request,
+    ) -> Result<u32> {
+        let local_id = self.unused_id(environment)?;
+        let mut connection = proposal.connection(local_id, State::RequestReceived);
+        connection.transaction = transaction;
+        connection.vendor_id = request.vendor_id;
+        connection.response_time = duration(request.local_response_timeout);
+        connection.max_retries = request.max_retries;
+        let queue_pair = &mut connection.queue_pair;
+        queue_pair.send_psn = request.starting_psn;
+        queue_pair.responder_resources = request.initiator_depth;
+        queue_pair.initiator_depth = request.responder_resources;
+        queue_pair.retry_count = request.retry_count;
+        queue_pair.rnr_retry_count = request.rnr_retry_count;
+        self.all.insert(local_id, Box::new(connection));
+        self.remember_peer(local_id, request.guid, request.local_id, request.qp_number);
+        Ok(local_id)
+    }
+}
+
+/// Refuses a REQ that has no connection. `information` has at most 72 bytes.
+pub(crate) fn refuse(
+    environment: &mut dyn Environment,
+    incoming: &Incoming<'_>,
+    transaction: u64,
+    request: &Request,
+    reason: RejectReason,
+    information: &[u8],
+) {
+    let mut reject = Reject {
+        remote_id: request.local_id,
+        subject: Subject::REQUEST,
+        information_length: information.len() as u8,
+        reason,
+        ..Reject::default()
+    };
+    reject.information[..information.len()].copy_from_slice(information);
+    answer(environment, incoming, transaction, reject.into());
+}
+
+/// A REQ's parameters, as its receiver sees them.
+pub(crate) fn request_parameters(request: &Request) -> ConnectionParameters {
+    ConnectionParameters {
+        responder_resources: request.initiator_depth,
+        initiator_depth: request.responder_resources,
+        flow_control: request.flow_control,
+        retry_count: request.retry_count,
+        rnr_retry_count: request.rnr_retry_count,
+        shared_receive_queue: request.shared_receive_queue,
+        qp_number: request.qp_number,
+    }
+}
+
+/// One of a REQ's paths, as its receiver sees it.
+pub(crate) fn path_of(request: &Request, path: &Path, mtu: Mtu) -> PathRecord {
+    let lid = |lid| if lid == PERMISSIVE_LID { 0 } else { lid };
+    PathRecord {
+        service_id: request.service_id,
+        destination: path.local_gid,
+        source: path.remote_gid,
+        destination_lid: lid(path.local_lid),
+        source_lid: lid(path.remote_lid),
+        flow_label: path.flow_label,
+        hop_limit: path.hop_limit,
+        traffic_class: path.traffic_class,
+        reversible: true,
+        pkey: request.pkey,
+        service_level: path.service_level,
+        mtu,
+        rate: path.rate,
+        packet_lifetime: path.ack_timeout.saturating_sub(1),
+    }
+}
+
+fn describe_path(path: &PathRecord, round_trip: u8) -> Path {
+    let subnet_local = path.hop_limit <= 1;
+    let lid = |lid| if subnet_local { lid } else { PERMISSIVE_LID };
+    Path {
+        local_lid: lid(path.source_lid),
+        remote_lid: lid(path.destination_lid),
+        local_gid: path.source,
+        remote_gid: path.destination,
+        flow_label: path.flow_label,
+        rate: path.rate,
+        traffic_class: path.traffic_class,
+        hop_limit: path.hop_limit,
+        service_level: path.service_level,
+        subnet_local,
+        ack_timeout: ack_timeout(round_trip, limits::ACK_DELAY),
+    }
+}

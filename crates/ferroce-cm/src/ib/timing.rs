@@ -1,0 +1,159 @@
+//! Timeouts: resending, message receipts and timewait.
+
+use std::time::Duration;
+
+use ferroce_types::{Instant, Result, ensure};
+use ferroce_wire::mad::{CmMad, Message, Receipt, Subject};
+
+use super::connection::{State, Unanswered};
+use super::{Connections, Notice};
+use crate::Environment;
+
+/// The exponent of the time that either side may take to answer: about 4 s.
+pub(super) const RESPONSE_TIMEOUT: u8 = 20;
+/// The exponent of the time that an MRA asks for: about 66 s.
+const SERVICE_TIMEOUT: u8 = 24;
+pub(super) const MAX_RETRIES: u8 = 15;
+const MAX_EXPONENT: u8 = 31;
+
+/// The time that an exponent stands for, rounded to a power of two of milliseconds as Linux does.
+pub(super) fn duration(exponent: u8) -> Duration {
+    Duration::from_millis(1 << exponent.min(MAX_EXPONENT).saturating_sub(8))
+}
+
+/// The exponent that best covers a round trip and a device's delay together.
+pub(super) fn ack_timeout(round_trip: u8, ack_delay: u8) -> u8 {
+    let doubled = round_trip.abs_diff(ack_delay) <= 1;
+    (round_trip.max(ack_delay) + u8::from(doubled)).min(MAX_EXPONENT)
+}
+
+impl Connections {
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
+        self.deadlines.first().map(|&(deadline, _)| deadline)
+    }
+
+    pub(crate) fn handle_timeout(&mut self, environment: &mut dyn Environment) {
+        let now = environment.now();
+        while let Some(&(deadline, local_id)) = self.deadlines.first()
+            && deadline <= now
+        {
+            self.expire(environment, local_id);
+        }
+    }
+
+    fn expire(&mut self, environment: &mut dyn Environment, local_id: u32) {
+        let connection = self.get(local_id);
+        let Some(unanswered) = &mut connection.unanswered else {
+            self.close(local_id);
+            return self.tell(local_id, Notice::TimewaitOver);
+        };
+        if unanswered.retries_left > 0 {
+            unanswered.retries_left -= 1;
+            return self.send_unanswered(environment, local_id);
+        }
+        let cause = format!(
+            "{} did not answer a {} that was sent {} times",
+            connection.way.envelope.destination,
+            unanswered.mad.message.name(),
+            connection.max_retries + 1
+        );
+        if connection.state == State::DisconnectSent {
+            self.enter_timewait(environment, local_id);
+            self.tell(local_id, Notice::DisconnectUnanswered { cause });
+        } else {
+            self.close(local_id);
+            self.tell(local_id, Notice::Unanswered { cause });
+        }
+    }
+
+    pub(super) fn set_deadline(&mut self, local_id: u32, deadline: Option<Instant>) {
+        if let Some(old) = std::mem::replace(&mut self.get(local_id).deadline, deadline) {
+            self.deadlines.remove(&(old, local_id));
+        }
+        self.deadlines.extend(deadline.map(|deadline| (deadline, local_id)));
+    }
+
+    /// Sends a message now, and again until the state changes or the retries run out.
+    pub(super) fn send_reliably(
+        &mut self,
+        environment: &mut dyn Environment,
+        local_id: u32,
+        message: Message,
+        modifier: u32,
+    ) {
+        let connection = self.get(local_id);
+        connection.unanswered = Some(Box::new(Unanswered {
+            mad: CmMad { transaction: connection.transaction, modifier, message },
+            retries_left: connection.max_retries,
+            interval: connection.response_time,
+            extended: false,
+        }));
+        self.send_unanswered(environment, local_id);
+    }
+
+    fn send_unanswered(&mut self, environment: &mut dyn Environment, local_id: u32) {
+        let connection = &*self.get(local_id);
+        let Some(unanswered) = &connection.unanswered else { return };
+        let block = connection.send_mad(environment, &unanswered.mad);
+        let deadline = environment.now() + unanswered.interval;
+        if matches!(connection.state, State::RequestSent | State::LookupSent) && block.is_some() {
+            self.set_peer_block(local_id, block);
+        }
+        self.set_deadline(local_id, Some(deadline));
+    }
+
+    /// Tells a peer that repeats itself that the program has yet to answer.
+    pub(super) fn send_receipt(
+        &mut self,
+        environment: &mut dyn Environment,
+        local_id: u32,
+        subject: Subject,
+    ) {
+        let connection = self.get(local_id);
+        let receipt = Receipt {
+            local_id,
+            remote_id: connection.remote_id,
+            subject,
+            service_timeout: SERVICE_TIMEOUT,
+            ..Receipt::default()
+        };
+        connection.send(environment, receipt);
+    }
+
+    pub(super) fn handle_receipt(
+        &mut self,
+        environment: &mut dyn Environment,
+        receipt: &Receipt,
+    ) -> Result<()> {
+        let (remote_id, state) = match receipt.subject {
+            Subject::REQUEST => (0, State::RequestSent),
+            _ => (receipt.local_id, State::ReplySent),
+        };
+        let connection = self.find(receipt.remote_id, remote_id)?;
+        ensure!(
+            connection.state == state && receipt.subject != Subject::OTHER,
+            EPROTO,
+            "it is for {}, and the connection {}",
+            receipt.subject,
+            connection.state.describe()
+        );
+        if let Some(unanswered) = &mut connection.unanswered
+            && !unanswered.extended
+        {
+            unanswered.extended = true;
+            unanswered.interval =
+                duration(receipt.service_timeout) + duration(connection.queue_pair.primary.timeout);
+            let deadline = environment.now() + unanswered.interval;
+            self.set_deadline(receipt.remote_id, Some(deadline));
+        }
+        Ok(())
+    }
+
+    /// Waits for the connection's packets to leave the network.
+    pub(super) fn enter_timewait(&mut self, environment: &mut dyn Environment, local_id: u32) {
+        self.close(local_id);
+        self.enter(local_id, State::Timewait);
+        let wait = duration(self.get(local_id).queue_pair.primary.timeout);
+        self.set_deadline(local_id, Some(environment.now() + wait));
+    }
+}

@@ -1,0 +1,104 @@
+//! Whether a request's paths and addresses belong on the interface that received it.
+
+use std::net::IpAddr;
+
+use ferroce_types::cm::PathRecord;
+use ferroce_types::{QpType, Result, ensure, error};
+
+use super::Id;
+use super::address::{device_with, gid_of, interface_with, is_link_local};
+use super::request::Match;
+use crate::ib::{Proposal, QpPath, Way};
+use crate::{Device, Environment, Incoming};
+
+/// The port that a request has arrived at.
+pub(super) struct Arrival {
+    pub(super) interface: u32,
+    device: Device,
+    local: bool,
+}
+
+impl Arrival {
+    pub(super) fn of(environment: &dyn Environment, incoming: &Incoming<'_>) -> Result<Self> {
+        let address = incoming.envelope.destination;
+        let interface = interface_with(environment, address, incoming.envelope.interface);
+        let found = interface.and_then(|index| Some((index, environment.device(index)?)));
+        let (interface, device) = found.ok_or_else(|| error!(ENODEV, "no device has {address}"))?;
+        Ok(Self { interface, device, local: incoming.local })
+    }
+
+    /// Checks a path that the peer proposes, and gives it this host's hop limit. Also returns the
+    /// interface that it leaves through.
+    pub(super) fn adopt(
+        &self,
+        environment: &mut dyn Environment,
+        path: &mut PathRecord,
+    ) -> Result<(QpPath, u32)> {
+        QpPath::on(&self.device.port, path)?;
+        let (own, peer) = (path.source.to_ip(), path.destination.to_ip());
+        ensure!(own.is_ipv4() == peer.is_ipv4(), EINVAL, "{own} has no path to {peer}");
+        self.check_address(peer)?;
+        let mut interface = self.interface;
+        if !self.local {
+            let route = environment.route(Some(own), peer, self.scope(own, peer))?;
+            (path.hop_limit, interface) = (route.hop_limit, route.interface);
+        }
+        Ok((QpPath::on(&self.device.port, path)?, interface))
+    }
+
+    /// Checks that the addresses in a request's private data belong where it arrived. `way_back`
+    /// is the interface that `path` leaves through.
+    pub(super) fn check_ends(
+        &self,
+        environment: &mut dyn Environment,
+        found: &Match<'_>,
+        path: &PathRecord,
+        mut way_back: u32,
+    ) -> Result<()> {
+        let (own, peer) = (found.source.ip(), found.destination.ip());
+        self.check_address(own)?;
+        self.check_address(peer)?;
+        device_with(environment, self.interface, own, found.space)?;
+        if !self.local && (gid_of(own), gid_of(peer)) != (path.source, path.destination) {
+            way_back = environment.route(Some(own), peer, self.scope(own, peer))?.interface;
+        }
+        ensure!(
+            way_back == self.interface,
+            EHOSTUNREACH,
+            "the route back to {peer} does not leave through the interface that has {own}"
+        );
+        Ok(())
+    }
+
+    fn check_address(&self, address: IpAddr) -> Result<()> {
+        let broadcast = matches!(address, IpAddr::V4(address) if address.is_broadcast());
+        let unicast = !(address.is_unspecified() || address.is_multicast() || broadcast);
+        ensure!(unicast && address == address.to_canonical(), EINVAL, "{address} names no host");
+        ensure!(self.local || !address.is_loopback(), EINVAL, "another host gave {address}");
+        Ok(())
+    }
+
+    fn scope(&self, own: IpAddr, peer: IpAddr) -> u32 {
+        if is_link_local(own) || is_link_local(peer) { self.interface } else { 0 }
+    }
+
+    pub(super) fn proposal(
+        &self,
+        owner: Id,
+        qp_type: QpType,
+        path: PathRecord,
+        primary: QpPath,
+    ) -> Proposal {
+        let way = Way::along(&path, self.interface, self.local);
+        Proposal {
+            owner,
+            qp_type,
+            guid: self.device.guid,
+            psn: 0,
+            way,
+            path,
+            primary,
+            alternate: None,
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! From a REQ or SIDR_REQ to its listener, and to a new id.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+
+use ferroce_types::cm::{Ece, EventKind, PathRecord, PortSpace};
+use ferroce_types::{Error, Gid, Mtu, QpType, Result, ensure};
+use ferroce_wire::mad::{CmMad, Path, RejectReason, Request, SidrRequest, SidrStatus};
+use ferroce_wire::private_data::{Endpoints, service_port};
+
+use super::address::scoped;
+use super::arrival::Arrival;
+use super::connect::random_psn;
+use super::endpoint::{Endpoint, State};
+use super::{Id, Manager};
+use crate::ib::{self, Proposal};
+use crate::{Environment, Event, EventDetail, Incoming};
+
+/// Why a request gets no id.
+struct Refusal {
+    reason: RejectReason,
+    cause: String,
+}
+
+impl Refusal {
+    fn new(reason: RejectReason, cause: impl Display) -> Self {
+        Self { reason, cause: cause.to_string() }
+    }
+
+    /// The port has a listener, and the request does not suit it.
+    fn mismatch(cause: impl Display) -> Self {
+        Self::new(RejectReason::CONSUMER, cause)
+    }
+
+    fn log(&self, incoming: &Incoming<'_>) {
+        tracing::warn!("refusing a request from {}: {}", incoming.envelope.source, self.cause);
+    }
+}
+
+/// A request that has found its listener.
+pub(super) struct Match<'a> {
+    listener: Id,
+    pub(super) space: PortSpace,
+    /// The local end.
+    pub(super) source: SocketAddr,
+    pub(super) destination: SocketAddr,
+    private_data: &'a [u8],
+}
+
+impl Manager {
+    pub(super) fn handle_request(
+        &mut self,
+        environment: &mut dyn Environment,
+        incoming: &Incoming<'_>,
+        mad: &CmMad,
+        request: &Request,
+    ) -> Result<()> {
+        let arrival = Arrival::of(environment, incoming)?;
+        if !self.connections.screen_request(environment, incoming, mad.transaction, request)? {
+            return Ok(());
+        }
+        let (found, proposal, paths) = match self.examine(environment, &arrival, request) {
+            Ok(examined) => examined,
+            Err(refusal) => {
+                refusal.log(incoming);
+                let Refusal { reason, .. } = refusal;
+                let gid = Gid::from(incoming.envelope.destination).0;
+                let information: &[u8] = match reason {
+                    RejectReason::INVALID_GID | RejectReason::INVALID_ALTERNATE_GID => &gid,
+                    _ => &[],
+                };
+                ib::refuse(environment, incoming, mad.transaction, request, reason, information);
+                return Ok(());
+            }
+        };
+        let room = self.listeners.has_room(found.listener) || self.listeners.can_hold();
+        ensure!(room, ENOBUFS, "the backlog of {} is full", found.source);
+        let connection =
+            self.connections.admit(environment, &proposal, mad.transaction, request)?;
+        let event = Event {
+            detail: EventDetail::Connection(ib::request_parameters(request)),
+            ece: Ece { vendor_id: request.vendor_id, options: mad.modifier },
+            ..self.create_request_id(&found, &proposal, connection, paths)
+        };
+        self.enter_backlog(found.listener, event);
+        Ok(())
+    }
+
+    pub(super) fn handle_lookup(
+        &mut self,
+        environment: &mut dyn Environment,
+        incoming: &Incoming<'_>,
+        transaction: u64,
+        request: &SidrRequest,
+    ) -> Result<()> {
+        let arrival = Arrival::of(environment, incoming)?;
+        if self.connections.is_open_lookup(incoming, request) {
+            return Ok(());
+        }
+        match self.examine_lookup(environment, incoming, &arrival, request) {
+            Ok((found, proposal)) => {
+                let connection =
+                    self.connections.admit_lookup(environment, &proposal, transaction, request)?;
+                let event = self.create_request_id(&found, &proposal, connection, Vec::new());
+                self.enter_backlog(found.listener, event);
+            }
+            Err(refusal) => {
+                refusal.log(incoming);
+                let status = match refusal.reason {
+                    RejectReason::INVALID_SERVICE_ID => SidrStatus::UNSUPPORTED,
+                    _ => SidrStatus::REJECTED,
+                };
+                ib::refuse_lookup(environment, incoming, transaction, request, status);
+            }
+        }
+        Ok(())
+    }
+
+    fn examine<'a>(
+        &self,
+        environment: &mut dyn Environment,
+        arrival: &Arrival,
+        request: &'a Request,
+    ) -> Result<(Match<'a>, Proposal, Vec<PathRecord>), Refusal> {
+        let (space, port) = self.find_service(environment, arrival, request.service_id)?;
+        let mtu = Mtu::from_raw(request.mtu).ok_or_else(|| {
+            Refusal::new(RejectReason::INVALID_MTU, format!("MTU code {} is unknown", request.mtu))
+        })?;
+        let mut usable = |path: &Path, reason| {
+            let mut path = ib::path_of(request, path, mtu);
+            let (qp_path, interface) = arrival
+                .adopt(environment, &mut path)
+                .map_err(|error| Refusal::new(reason, error.cause()))?;
+            Ok((path, qp_path, interface))
+        };
+        let (path, primary, way_back) = usable(&request.primary, RejectReason::INVALID_GID)?;
+        let alternate = (request.alternate.local_lid != 0)
+            .then(|| usable(&request.alternate, RejectReason::INVALID_ALTERNATE_GID))
+            .transpose()?;
+        let qp_type =
+            request.qp_type().ok_or_else(|| Refusal::mismatch("its transport is unknown"))?;
+        let found = self.find_listener(arrival, space, port, qp_type, &request.private_data)?;
+        arrival.check_ends(environment, &found, &path, way_back).map_err(mismatch)?;
+
+        let proposal = Proposal {
+            alternate: alternate.map(|(_, alternate, _)| alternate),
+            psn: random_psn(environment),
+            ..arrival.proposal(self.endpoints.next_id(), qp_type, path, primary)
+        };
+        let paths = std::iter::once(path).chain(alternate.map(|(path, ..)| path)).collect();
+        Ok((found, proposal, paths))
+    }
+
+    fn examine_lookup<'a>(
+        &self,
+        environment: &mut dyn Environment,
+        incoming: &Incoming<'_>,
+        arrival: &Arrival,
+        request: &'a SidrRequest,
+    ) -> Result<(Match<'a>, Proposal), Refusal> {
+        let (space, port) = self.find_service(environment, arrival, request.service_id)?;
+        let found = self.find_listener(arrival, space, port, QpType::Ud, &request.private_data)?;
+        // A lookup names no path, so the answer retraces its packet's.
+        let mut path = PathRecord {
+            service_id: request.service_id,
+            destination: incoming.envelope.source.into(),
+            source: incoming.envelope.destination.into(),
+            flow_label: incoming.envelope.flow_label,
+            hop_limit: incoming.envelope.hop_limit,
+            traffic_class: incoming.envelope.traffic_class,
+            pkey: request.pkey,
+            ..PathRecord::default()
+        };
+        let (primary, way_back) = arrival.adopt(environment, &mut path).map_err(mismatch)?;
+        arrival.check_ends(environment, &found, &path, way_back).map_err(mismatch)?;
+        if !self.listeners.has_room(found.listener) {
+            return Err(Refusal::mismatch(format!("the backlog of {} is full", found.source)));
+        }
+        Ok((found, arrival.proposal(self.endpoints.next_id(), QpType::Ud, path, primary)))
+    }
+
+    /// The port of a service ID, if anything listens on it for the device.
+    fn find_service(
+        &self,
+        environment: &mut dyn Environment,
+        arrival: &Arrival,
+        service_id: u64,
+    ) -> Result<(PortSpace, u16), Refusal> {
+        let nobody = |cause| Refusal::new(RejectReason::INVALID_SERVICE_ID, cause);
+        let (space, port) = service_port(service_id)
+            .ok_or_else(|| nobody(format!("service ID {service_id:#x} is in no port space")))?;
+        if self.listeners_for(arrival, space, port).next().is_some() {
+            Ok((space, port))
+        } else if environment.has_listener(space, port) {
+            Err(Refusal::mismatch(format!("{space:?} port {port} is served at another address")))
+        } else {
+            Err(nobody(format!("nothing listens on {space:?} port {port} on that interface")))
+        }
+    }
+
+    fn listeners_for(
+        &self,
+        arrival: &Arrival,
+        space: PortSpace,
+        port: u16,
+    ) -> impl Iterator<Item = (Id, &Endpoint)> {
+        let on_port = self.listeners.on_port(space, port).iter();
+        on_port
+            .filter_map(|&id| Some((id, self.endpoints.any(id).ok()?)))
+            .filter(|(_, listener)| listener.interface.is_none_or(|own| own == arrival.interface))
+    }
+
+    fn find_listener<'a>(
+        &self,
+        arrival: &Arrival,
+        space: PortSpace,
+        port: u16,
+        qp_type: QpType,
+        private_data: &'a [u8],
+    ) -> Result<Match<'a>, Refusal> {
+        let (ends, private_data) =
+            Endpoints::parse(space, private_data).map_err(Refusal::mismatch)?;
+        let source = scoped(ends.destination, port, arrival.interface);
+        let destination = scoped(ends.source, ends.source_port, arrival.interface);
+        let (listener, endpoint) = self
+            .listeners_for(arrival, space, port)
+            .find(|(_, listener)| listener.listens_at(source))
+            .ok_or_else(|| Refusal::mismatch(format!("no listener on its port takes {source}")))?;
+        if endpoint.qp_type != qp_type {
+            let served = endpoint.qp_type;
+            return Err(Refusal::mismatch(format!("{source} serves {served:?}, not {qp_type:?}")));
+        }
+        Ok(Match { listener, space, source, destination, private_data })
+    }
+
+    /// Makes the id that `proposal` names, and returns its event.
+    fn create_request_id(
+        &mut self,
+        found: &Match<'_>,
+        proposal: &Proposal,
+        connection: u32,
+        mut paths: Vec<PathRecord>,
+    ) -> Event {
+        paths.shrink_to_fit();
+        let id = self.endpoints.insert(Endpoint {
+            state: State::Connecting,
+            source: Some(found.source),
+            destination: Some(found.destination),
+            interface: Some(proposal.way.envelope.interface),
+            local: proposal.way.local,
+            paths,
+            connection: Some(connection),
+            listener: Some(found.listener),
+            unaccepted: true,
+            ..Endpoint::new(found.space, proposal.qp_type)
+        });
+        Event {
+            listener: Some(found.listener),
+            private_data: found.private_data.to_vec(),
+            ..Event::new(id, EventKind::ConnectRequest)
+        }
+    }
+}
+
+fn mismatch(error: Error) -> Refusal {
+    Refusal::mismatch(error.cause())
+}
+
+impl Endpoint {
+    fn listens_at(&self, address: SocketAddr) -> bool {
+        let Some(lease) = &self.lease else { return false };
+        let own = lease.binding.address;
+        if own.ip().is_unspecified() {
+            !lease.binding.family_only || own.is_ipv4() == address.is_ipv4()
+        } else {
+            own == address
+        }
+    }
+}
