@@ -4,15 +4,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use ferroce_types::{Result, ensure};
+use ferroce_types::Result;
 use rustc_hash::FxHashMap;
 
-use super::{Event, Id, lock};
-use crate::{Engine, EventQueue, Platform};
+use super::{Event, Id};
+use crate::{Engine, EventQueue, Platform, lock};
 
 /// A queue of events (`rdma_event_channel`). Its ids may belong to other engines than its own.
 pub struct Channel<P: Platform> {
-    engine: Arc<Engine<P>>,
     queue: EventQueue<P, Queued<P>>,
     ledger: Mutex<Ledger<P>>,
 }
@@ -28,8 +27,6 @@ pub(super) struct Queued<P: Platform> {
 struct Ledger<P: Platform> {
     /// The ids, by address.
     members: FxHashMap<usize, Weak<Id<P>>>,
-    /// How many events are queued.
-    queued: usize,
     /// At least as many as are queued for destroyed ids.
     stale: usize,
 }
@@ -38,9 +35,8 @@ impl<P: Platform> Channel<P> {
     /// Makes a channel. A thread that waits on it does `engine`'s work meanwhile.
     pub fn new(engine: &Arc<Engine<P>>) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            engine: Arc::clone(engine),
             queue: EventQueue::new(engine)?,
-            ledger: Mutex::new(Ledger { members: FxHashMap::default(), queued: 0, stale: 0 }),
+            ledger: Mutex::new(Ledger { members: FxHashMap::default(), stale: 0 }),
         }))
     }
 
@@ -52,13 +48,12 @@ impl<P: Platform> Channel<P> {
     /// Waits for the next event, unless the descriptor is non-blocking (`EAGAIN`).
     ///
     /// Reading an event acts on it: a response takes the id's queue pair to RTS and is answered.
-    pub fn next(self: &Arc<Self>) -> Result<Event<P>> {
+    pub fn next(&self) -> Result<Event<P>> {
         self.next_with(|_| ())
     }
 
     /// Like [`next`](Self::next), and calls `prepare` with the event's id before acting on it.
-    pub fn next_with(self: &Arc<Self>, mut prepare: impl FnMut(&Id<P>)) -> Result<Event<P>> {
-        self.check()?;
+    pub fn next_with(&self, mut prepare: impl FnMut(&Id<P>)) -> Result<Event<P>> {
         loop {
             if let Some(event) = self.read(self.queue.pop()?, &mut prepare) {
                 return Ok(event);
@@ -67,16 +62,15 @@ impl<P: Platform> Channel<P> {
     }
 
     /// The next event, if there is one already.
-    pub fn try_next(self: &Arc<Self>) -> Result<Option<Event<P>>> {
+    pub fn try_next(&self) -> Result<Option<Event<P>>> {
         self.check()?;
         let mut events = std::iter::from_fn(|| self.queue.try_pop());
         Ok(events.find_map(|queued| self.read(queued, &mut |_| ())))
     }
 
     /// Waits for the next event, whatever the descriptor's mode. `None` if `timeout` passes first.
-    pub fn next_timeout(self: &Arc<Self>, timeout: Option<Duration>) -> Result<Option<Event<P>>> {
-        self.check()?;
-        let platform = self.engine.platform();
+    pub fn next_timeout(&self, timeout: Option<Duration>) -> Result<Option<Event<P>>> {
+        let platform = self.queue.engine().platform();
         let deadline = timeout.map(|timeout| platform.now() + timeout);
         while let Some(queued) = self.queue.pop_timeout(deadline.map(|end| end - platform.now()))? {
             if let Some(event) = self.read(queued, &mut |_| ()) {
@@ -88,7 +82,7 @@ impl<P: Platform> Channel<P> {
 
     /// Destroys the ids that are still on the channel, without waiting for acknowledgements.
     pub fn destroy(&self) -> Result<()> {
-        if self.engine.platform().is_inherited() {
+        if self.queue.engine().platform().is_inherited() {
             return Ok(());
         }
         let members = std::mem::take(&mut lock(&self.ledger).members);
@@ -115,7 +109,6 @@ impl<P: Platform> Channel<P> {
         argument: u64,
     ) {
         id.unread.fetch_add(1, Relaxed);
-        lock(&self.ledger).queued += 1;
         self.queue.push(Queued { id, listener, event, argument });
     }
 
@@ -127,7 +120,7 @@ impl<P: Platform> Channel<P> {
     }
 
     fn read(
-        self: &Arc<Self>,
+        &self,
         queued: Queued<P>,
         prepare: &mut impl FnMut(&Id<P>),
     ) -> Option<Event<P>> {
@@ -139,23 +132,19 @@ impl<P: Platform> Channel<P> {
         for queued in taken {
             queued.id.unread.fetch_sub(1, Relaxed);
         }
-        let mut ledger = lock(&self.ledger);
-        ledger.queued -= taken.len();
-        self.sweep(&mut ledger);
+        self.sweep(&mut lock(&self.ledger));
     }
 
     /// Discards the events of destroyed ids once they are half of the queue. So destroying many ids
     /// takes linear time, and still the descriptor is never readable for such events alone.
     fn sweep(&self, ledger: &mut Ledger<P>) {
-        if ledger.stale > 0 && ledger.stale * 2 >= ledger.queued {
-            ledger.queued -= self.queue.extract(|queued| queued.id.is_destroyed()).len();
+        if ledger.stale > 0 && ledger.stale * 2 >= self.queue.waiting() {
+            self.queue.extract(|queued| queued.id.is_destroyed());
             ledger.stale = 0;
         }
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let inherited = self.engine.platform().is_inherited();
-        ensure!(!inherited, EINVAL, "the event channel belongs to the parent process");
-        Ok(())
+        self.queue.engine().check_process()
     }
 }

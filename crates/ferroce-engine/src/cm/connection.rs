@@ -228,7 +228,7 @@ impl<P: Platform> Entry<P> {
         let mut parameters = machine.complete_parameters(self.id.key, given)?;
         if let Some(queue_pair) = &self.queue_pair {
             parameters.qp_number = queue_pair.number();
-            parameters.shared_receive_queue = queue_pair.shared_queue().is_some();
+            parameters.shared_receive_queue = queue_pair.shares_receives();
         }
         Ok(parameters)
     }

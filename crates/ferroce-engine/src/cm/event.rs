@@ -9,8 +9,8 @@ use ferroce_types::{Error, Result};
 use super::channel::Queued;
 use super::id::Entry;
 use super::world::World;
-use super::{Id, lock};
-use crate::Platform;
+use super::Id;
+use crate::{Platform, lock};
 
 /// Something that happened to an id (`rdma_cm_event`).
 pub struct Event<P: Platform> {
@@ -79,10 +79,6 @@ impl<P: Platform> Event<P> {
             fail(&mut event, &error);
         }
         let ferroce_cm::Event { kind, status, detail, private_data, cause, .. } = event;
-        match &cause {
-            Some(cause) => tracing::warn!("{id}: {kind:?}, status {status}: {cause}"),
-            None => tracing::debug!("{id}: {kind:?}"),
-        }
         Some(Self {
             id,
             listener,
@@ -105,6 +101,7 @@ fn fail(event: &mut ferroce_cm::Event, error: &Error) {
     };
     event.status = -error.errno().0;
     event.cause = Some(error.cause().to_owned());
+    tracing::warn!("id {}: {:?}: {error}", event.id.0, event.kind);
 }
 
 impl<P: Platform> Entry<P> {

@@ -13,13 +13,13 @@ mod ports;
 mod routing;
 mod world;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, TryLockError};
 
 pub use channel::Channel;
 pub use event::{Event, Receipt};
 pub use ferroce_cm::{Addresses, EventDetail, IdOption};
 use ferroce_cm::{Envelope, Incoming};
-use ferroce_types::{Instant, Result, ensure};
+use ferroce_types::{Instant, Result};
 pub use id::{Id, Location};
 use rustc_hash::FxHashMap;
 
@@ -27,7 +27,7 @@ use self::id::Entry;
 use self::ports::Ports;
 use self::routing::Router;
 use self::world::World;
-use crate::{Device, DropCause, Engine, Origin, Parcel, Platform};
+use crate::{Device, DropCause, Engine, Origin, Parcel, Platform, lock};
 
 /// How often an exiting process yields to a thread that holds the lock, before it gives up.
 const EXIT_PATIENCE: usize = 10_000;
@@ -86,7 +86,7 @@ impl<P: Platform> Manager<P> {
             machine.handle_mad(&mut world, &Incoming { mad: parcel.payload, envelope, local })
         });
         if let Err(error) = result {
-            engine.drops().count(DropCause::Management);
+            engine.drops().count(DropCause::UnexpectedManagement);
             tracing::debug!("dropped a MAD from {}: {}", parcel.flow.source, error.cause());
         }
     }
@@ -109,7 +109,7 @@ impl<P: Platform> Manager<P> {
         let before = std::mem::replace(&mut state.devices, engine.devices());
         state.run(engine, |mut session| {
             for device in before.iter().filter(|device| device.is_removed()) {
-                session.machine.handle_device_removal(&mut session.world, device.interface().index);
+                session.machine.handle_device_removal(&mut session.world, device.index());
             }
         });
     }
@@ -136,7 +136,7 @@ impl<P: Platform> Manager<P> {
         engine: &Arc<Engine<P>>,
         work: impl FnOnce(Session<'_, P>) -> Result<T>,
     ) -> Result<T> {
-        ensure!(!engine.platform().is_inherited(), EINVAL, "the id belongs to the parent process");
+        engine.check_process()?;
         lock(&self.0).run(engine, work)
     }
 }
@@ -171,9 +171,4 @@ impl<P: Platform> State<P> {
         self.entries.insert(event.id, entry);
         channel.push(id, Some(owner), event, 0);
     }
-}
-
-/// A panic is a bug, and is reported where it happens. The other ids should go on working.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

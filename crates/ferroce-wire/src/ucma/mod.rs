@@ -13,7 +13,7 @@ mod reply;
 mod tests;
 
 pub use command::{Command, IdOption, Offer, Query};
-pub use path::{PATH_ENTRY, emit_path};
+pub use path::{PATH_ENTRY, emit_path, parse_path_option};
 pub use reply::{
     AddressReply, EventDetail, EventReply, PATH_HEADER, QP_ATTRIBUTES, RouteReply, parse_paths,
     parse_qp_attributes, path_count,
@@ -42,6 +42,9 @@ pub enum Error {
     /// An id has a primary and an alternate path at most.
     #[error("{0} paths are more than the reply holds")]
     PathCount(u32),
+    /// A list of paths has none that a connection can use.
+    #[error("no path is flagged as primary, for management, and in both directions")]
+    NoPrimaryPath,
     /// A field has a value that the ABI does not define.
     #[error("{value} is not a valid {field}")]
     Value {

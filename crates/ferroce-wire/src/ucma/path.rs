@@ -30,6 +30,16 @@ pub fn emit_path(path: &PathRecord) -> Vec<u8> {
     out.0
 }
 
+/// Picks the path out of a value of [`IdOption::Path`](super::IdOption::Path).
+pub fn parse_path_option(value: &[u8]) -> Result<PathRecord, Error> {
+    let (entries, rest) = value.as_chunks::<PATH_ENTRY>();
+    if !rest.is_empty() {
+        return Err(Error::Value { field: "size for a list of paths", value: value.len() as u32 });
+    }
+    let primary = entries.iter().find(|entry| Reader(*entry).u32() == FLAGS);
+    parse_entry(primary.ok_or(Error::NoPrimaryPath)?)
+}
+
 /// Reads an `ib_path_rec_data`.
 pub(super) fn parse_entry(entry: &[u8]) -> Result<PathRecord, Error> {
     let mut fields = Reader(entry);
