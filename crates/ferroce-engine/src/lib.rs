@@ -2,8 +2,62 @@
 //! its queue pairs. It does no I/O: a [`Platform`] supplies that.
 //!
 //! Internal to ferroce, with no stable interface.
+//!
+//! Locks are taken in this order: a link's receiving end, the connection manager, the multicast
+//! table, a queue pair, a shared receive queue, a completion queue, anything else.
 #![forbid(unsafe_code)]
 
+mod address;
+mod blocks;
+pub mod cm;
+mod completion_queue;
+mod context;
+mod device;
+mod dispatch;
+mod domain;
+mod drops;
+mod engine;
+mod event_queue;
+mod events;
+mod lifetime;
+mod memory;
+mod multicast;
 mod platform;
+mod queue_pair;
+mod shared_queue;
+mod timers;
+mod xrc;
 
+pub use address::AddressHandle;
+pub use completion_queue::{CompletionChannel, CompletionQueue, CompletionQueueSetup};
+pub use context::Context;
+pub use device::Device;
+pub use dispatch::Dispatch;
+pub use domain::ProtectionDomain;
+pub use drops::{DropCause, Drops};
+pub use engine::Engine;
+pub use event_queue::EventQueue;
+pub use events::{AsyncEvent, EventSource, Unacknowledged};
+pub use ferroce_transport::{Binding, SendData, SendOperation, Target, WindowKind};
+pub use memory::{MemoryRegion, MemoryWindow};
 pub use platform::{Arrival, Flow, Inbox, Link, Origin, Parcel, Platform, PortPolicy, Signal};
+pub use queue_pair::{QueuePair, QueuePairSetup, ReceiveBatch, SendBatch, SendRequest};
+pub use shared_queue::{SharedQueue, SharedQueueAttributes};
+pub use xrc::XrcDomain;
+
+/// Takes a lock even if a thread panicked under it, so that the program can still clean up.
+#[inline]
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Takes a lock for reading, as [`lock`] does.
+#[inline]
+fn read<T>(lock: &std::sync::RwLock<T>) -> std::sync::RwLockReadGuard<'_, T> {
+    lock.read().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Takes a lock for writing, as [`lock`] does.
+fn write<T>(lock: &std::sync::RwLock<T>) -> std::sync::RwLockWriteGuard<'_, T> {
+    lock.write().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

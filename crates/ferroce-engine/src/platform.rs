@@ -50,6 +50,8 @@ pub trait Platform: Sized + Send + Sync + 'static {
     fn adopt_block(&self, block: u16);
     /// The link to a queue pair on another host. Opens the wire.
     fn wire_link(&self, flow: &Flow, destination_qp: u32) -> Result<Self::Link>;
+    /// The bytes that a peer's socket can be expected to hold, once the wire is open.
+    fn wire_capacity(&self) -> u32;
     /// Receives what other hosts send to an IP multicast group.
     fn join_group(&self, group: IpAddr, interface: u32) -> Result<Self::Claim>;
 

@@ -36,6 +36,11 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         Ok(())
     }
 
+    /// How many more requests the send queue takes.
+    pub fn send_room(&self) -> u32 {
+        self.setup.capacity.send_requests - self.requester.slots_used
+    }
+
     /// Queues a receive. In the error state it is flushed at once.
     #[inline]
     pub fn post_receive(

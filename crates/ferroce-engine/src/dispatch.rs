@@ -1,0 +1,110 @@
+//! Takes each packet that arrives to whatever it is for.
+
+use std::sync::Arc;
+
+use ferroce_transport::Payload;
+use ferroce_types::{Completion, Mtu};
+use ferroce_wire::{MANAGEMENT_QKEY, MANAGEMENT_QP, MULTICAST_QP, Service};
+
+use crate::blocks::block_of;
+use crate::{Arrival, DropCause, Engine, Inbox, Origin, Parcel, Platform, QueuePair};
+
+const MANAGEMENT_BYTES: usize = 256;
+const LARGEST_PAYLOAD: usize = Mtu::Bytes4096.bytes() as usize;
+
+/// What the receiver of one link keeps between rounds, so that a round takes no shared lock.
+pub struct Dispatch<P: Platform> {
+    last: Option<Arc<QueuePair<P>>>,
+    staged: Vec<(Completion, bool)>,
+}
+
+impl<P: Platform> Default for Dispatch<P> {
+    fn default() -> Self {
+        Self { last: None, staged: Vec::new() }
+    }
+}
+
+impl<P: Platform> Engine<P> {
+    /// Handles the packets of `inbox` until it gives no more.
+    #[inline]
+    pub fn receive(
+        self: &Arc<Self>,
+        dispatch: &mut Dispatch<P>,
+        inbox: &mut impl Inbox<P::Memory>,
+    ) {
+        loop {
+            let Some(arrival) = inbox.peek() else { return };
+            let number = arrival.header.destination_qp;
+            if !dispatch.last.as_ref().is_some_and(|qp| qp.number() == number && qp.is_open()) {
+                dispatch.last = self.queue_pair(number);
+            }
+            if let Some(qp) = &dispatch.last {
+                drop(arrival);
+                qp.receive(inbox, &mut dispatch.staged);
+                continue;
+            }
+            let bounce = self.handle_stray(&arrival);
+            drop(arrival);
+            if let Some(source_qp) = bounce {
+                inbox.bounce(source_qp);
+            }
+            inbox.advance();
+        }
+    }
+
+    /// Handles a packet that is not for one of this process's queue pairs. Returns the sender's
+    /// queue pair if it must be told.
+    fn handle_stray(
+        self: &Arc<Self>,
+        arrival: &Arrival<'_, impl Payload<P::Memory>>,
+    ) -> Option<u32> {
+        let Some(flow) = arrival.flow else {
+            self.drops().count(DropCause::UnknownQueuePair);
+            return arrival.bounce_target();
+        };
+        let Arrival { header, origin, .. } = *arrival;
+        let mut buffer = [0; LARGEST_PAYLOAD];
+        let payload = buffer.get_mut(..arrival.payload.length() as usize);
+        let Some(payload) =
+            payload.and_then(|into| arrival.payload.read(into).ok().map(|()| &*into))
+        else {
+            self.drops().count(DropCause::Malformed);
+            return None;
+        };
+        let parcel = Parcel { header, flow, payload, origin };
+        let is_datagram = header.service == Service::Ud;
+        let cause = match header.destination_qp {
+            MANAGEMENT_QP | MULTICAST_QP if !is_datagram => DropCause::WrongService,
+            MANAGEMENT_QP if header.qkey != MANAGEMENT_QKEY => DropCause::WrongQkey,
+            MANAGEMENT_QP if payload.len() != MANAGEMENT_BYTES => DropCause::Malformed,
+            MANAGEMENT_QP => {
+                self.cm.handle_mad(self, &parcel);
+                return None;
+            }
+            MULTICAST_QP => {
+                self.deliver_to_group(&parcel);
+                return None;
+            }
+            // Processes share the UDP port, so the kernel may have picked the wrong one.
+            number if origin == Origin::Wire && !self.owns_block(block_of(number)) => {
+                if let Ok(Some(owner)) = self.block_link(block_of(number)) {
+                    self.relay(&owner, &parcel);
+                    return None;
+                }
+                DropCause::UnknownQueuePair
+            }
+            _ => DropCause::UnknownQueuePair,
+        };
+        self.drops().count(cause);
+        None
+    }
+}
+
+impl<D> Arrival<'_, D> {
+    /// The queue pair to tell if this is dropped: on the local link, nothing else starts its timer.
+    pub(crate) fn bounce_target(&self) -> Option<u32> {
+        let waits = matches!(self.header.service, Service::Rc | Service::Xrc)
+            && !self.header.operation.is_response();
+        (waits && self.origin == Origin::Local).then_some(self.header.source_qp)
+    }
+}

@@ -1,0 +1,256 @@
+//! The root of one process's state on one host.
+
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, RwLock, Weak};
+
+use ferroce_transport::{Congestion, KeyTable};
+use ferroce_types::{AsyncEventKind, Interface, Result, ensure};
+use ferroce_wire::{Header, MANAGEMENT_QKEY, MANAGEMENT_QP, Service};
+use rustc_hash::FxHashMap;
+
+use crate::blocks::Blocks;
+use crate::multicast::Groups;
+use crate::timers::Timers;
+use crate::xrc::XrcDomains;
+use crate::{
+    Context, Device, DropCause, Drops, Flow, Link, Origin, Parcel, Platform, QueuePair, cm, lock,
+    read, write,
+};
+
+/// One process's software devices in one network namespace.
+pub struct Engine<P: Platform> {
+    platform: P,
+    pub(crate) cm: cm::Manager<P>,
+    pub(crate) keys: KeyTable<P::Memory>,
+    pub(crate) blocks: Blocks<P>,
+    pub(crate) groups: Groups<P>,
+    pub(crate) timers: Timers,
+    pub(crate) xrc_domains: XrcDomains<P>,
+    pub(crate) queue_pairs: RwLock<FxHashMap<u32, Arc<QueuePair<P>>>>,
+    devices: RwLock<Vec<Arc<Device>>>,
+    contexts: Mutex<Vec<Weak<Context<P>>>>,
+    paths: Mutex<FxHashMap<IpAddr, Weak<Congestion>>>,
+    next_handle: AtomicU32,
+    drops: Drops,
+}
+
+impl<P: Platform> Engine<P> {
+    /// An engine with no devices yet: give it [interfaces](Self::set_interfaces).
+    pub fn new(platform: P) -> Self {
+        Self {
+            platform,
+            cm: cm::Manager::default(),
+            keys: KeyTable::default(),
+            blocks: Blocks::default(),
+            groups: Groups::default(),
+            timers: Timers::default(),
+            xrc_domains: XrcDomains::default(),
+            queue_pairs: RwLock::default(),
+            devices: RwLock::default(),
+            contexts: Mutex::default(),
+            paths: Mutex::default(),
+            next_handle: 1.into(),
+            drops: Drops::default(),
+        }
+    }
+
+    /// The world that it runs in.
+    #[inline]
+    pub fn platform(&self) -> &P {
+        &self.platform
+    }
+
+    /// What it has dropped, by cause.
+    pub fn drops(&self) -> &Drops {
+        &self.drops
+    }
+
+    /// Fails in a forked child, where nothing of the parent's engine may be touched.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        ensure!(!self.platform.is_inherited(), EBADF, "this object belongs to the parent process");
+        Ok(())
+    }
+
+    /// The devices: that of the default route first, and loopback last of those that can be used.
+    pub fn devices(&self) -> Vec<Arc<Device>> {
+        read(&self.devices).clone()
+    }
+
+    /// The device of the interface with this index.
+    pub fn device_on(&self, interface: u32) -> Option<Arc<Device>> {
+        read(&self.devices).iter().find(|device| device.index() == interface).cloned()
+    }
+
+    /// Whether `address` belongs to this host.
+    pub fn is_local(&self, address: IpAddr) -> bool {
+        address.is_loopback()
+            || read(&self.devices).iter().any(|device| device.has_address(address))
+    }
+
+    /// Opens a device.
+    pub fn open(self: &Arc<Self>, device: &Arc<Device>) -> Result<Arc<Context<P>>> {
+        self.check_process()?;
+        ensure!(!device.is_removed(), ENODEV, "the interface of {} is gone", device.name());
+        let context = Arc::new(Context::new(self, device)?);
+        let mut contexts = lock(&self.contexts);
+        contexts.retain(|context| context.strong_count() > 0);
+        contexts.push(Arc::downgrade(&context));
+        Ok(context)
+    }
+
+    /// Adds, changes and removes devices to match the interfaces that are up.
+    pub fn set_interfaces(self: &Arc<Self>, mut interfaces: Vec<Interface>) {
+        interfaces.sort_by_key(|interface| {
+            let unusable = !interface.running || interface.addresses.is_empty();
+            (unusable, interface.loopback, !interface.default_route, interface.index)
+        });
+        let mut events = Vec::new();
+        let mut devices = write(&self.devices);
+        let mut gone = std::mem::take(&mut *devices);
+        let mut added = false;
+        for interface in interfaces {
+            let device = match gone.iter().position(|device| device.index() == interface.index) {
+                Some(known) => {
+                    let device = gone.swap_remove(known);
+                    events.extend(device.update(interface).map(|kind| (Arc::clone(&device), kind)));
+                    device
+                }
+                None => {
+                    added = true;
+                    Arc::new(Device::new(interface))
+                }
+            };
+            devices.push(device);
+        }
+        drop(devices);
+
+        for device in gone {
+            tracing::info!("device {} is gone with its interface", device.name());
+            device.remove();
+            events.push((device, AsyncEventKind::DeviceFatal));
+        }
+        let contexts: Vec<_> = lock(&self.contexts).iter().filter_map(Weak::upgrade).collect();
+        for (device, kind) in &events {
+            for context in contexts.iter().filter(|open| Arc::ptr_eq(open.device(), device)) {
+                context.raise(*kind, None);
+            }
+        }
+        if added || !events.is_empty() {
+            self.cm.handle_devices(self);
+        }
+        if events.iter().any(|(_, kind)| *kind == AsyncEventKind::DeviceFatal) {
+            let orphans = self.all_queue_pairs().into_iter();
+            orphans.filter(|qp| qp.context().device().is_removed()).for_each(|qp| qp.fail());
+        }
+    }
+
+    /// Handles the end of one or more local peers, whose links are now dead.
+    pub fn handle_peer_death(self: &Arc<Self>) {
+        let blocks = self.blocks.take_dead();
+        if !blocks.is_empty() {
+            self.all_queue_pairs().iter().for_each(|qp| qp.check_link());
+            self.cm.handle_peer_death(self, &blocks);
+        }
+    }
+
+    /// Lets a queue pair go on that found its link full.
+    pub fn resume(&self, qp_number: u32) {
+        if let Some(qp) = self.queue_pair(qp_number) {
+            qp.resume();
+        }
+    }
+
+    /// Handles a local peer's report that nothing answers this queue pair.
+    pub fn handle_bounce(&self, qp_number: u32) {
+        if let Some(qp) = self.queue_pair(qp_number) {
+            qp.handle_bounce();
+        }
+    }
+
+    /// Says goodbye to peers, as Linux does for a process that ends.
+    pub fn shutdown(self: &Arc<Self>) {
+        self.all_queue_pairs().iter().for_each(|qp| qp.resume());
+        self.cm.shutdown(self);
+    }
+
+    /// Sends a management datagram over `local`, or else over the wire.
+    pub fn send_management(
+        &self,
+        flow: &Flow,
+        mad: &[u8; 256],
+        local: Option<&P::Link>,
+    ) -> Result<()> {
+        let header = Header {
+            service: Service::Ud,
+            first: true,
+            last: true,
+            pkey: 0xffff,
+            destination_qp: MANAGEMENT_QP,
+            source_qp: MANAGEMENT_QP,
+            qkey: MANAGEMENT_QKEY,
+            ..Header::default()
+        };
+        let parcel = Parcel { header: &header, flow, payload: mad, origin: Origin::Local };
+        match local {
+            Some(link) => self.send_on(link, &parcel),
+            None => self.send_on(&self.platform.wire_link(flow, MANAGEMENT_QP)?, &parcel),
+        }
+        Ok(())
+    }
+
+    /// Hands a packet on to the local process that it is for.
+    pub fn relay(&self, link: &P::Link, parcel: &Parcel<'_>) {
+        let origin = match parcel.origin {
+            Origin::Local | Origin::RelayedLocal => Origin::RelayedLocal,
+            Origin::Wire | Origin::RelayedWire => Origin::RelayedWire,
+        };
+        self.send_on(link, &Parcel { origin, ..*parcel });
+    }
+
+    pub(crate) fn send_on(&self, link: &P::Link, parcel: &Parcel<'_>) {
+        if !link.send_packet(parcel) {
+            self.drops.count(DropCause::LinkFull);
+        }
+    }
+
+    pub(crate) fn send_on_wire(&self, parcel: &Parcel<'_>) {
+        match self.platform.wire_link(parcel.flow, parcel.header.destination_qp) {
+            Ok(link) => self.send_on(&link, parcel),
+            Err(error) => {
+                tracing::warn!("cannot send to {}: {error}", parcel.flow.destination);
+                self.drops.count(DropCause::Unreachable);
+            }
+        }
+    }
+
+    pub(crate) fn queue_pair(&self, number: u32) -> Option<Arc<QueuePair<P>>> {
+        read(&self.queue_pairs).get(&number).cloned()
+    }
+
+    pub(crate) fn all_queue_pairs(&self) -> Vec<Arc<QueuePair<P>>> {
+        read(&self.queue_pairs).values().cloned().collect()
+    }
+
+    /// What all queue pairs that talk to `peer` know of the path to it.
+    pub(crate) fn path_to(&self, peer: IpAddr) -> Arc<Congestion> {
+        const LARGEST_WINDOW: u32 = 2 << 20;
+        let mut paths = lock(&self.paths);
+        paths.get(&peer).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if paths.len() == paths.capacity() {
+                paths.retain(|_, path| path.strong_count() > 0);
+            }
+            // Packets take about twice their size in a socket.
+            let window = (self.platform.wire_capacity() / 2).min(LARGEST_WINDOW);
+            let path = Arc::new(Congestion::new(window));
+            paths.insert(peer, Arc::downgrade(&path));
+            path
+        })
+    }
+
+    /// A number that no other object of this engine has.
+    pub(crate) fn new_handle(&self) -> u32 {
+        self.next_handle.fetch_add(1, Ordering::Relaxed)
+    }
+}

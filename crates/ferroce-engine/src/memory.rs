@@ -1,0 +1,139 @@
+//! Memory regions and windows.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ferroce_transport::WindowKind;
+use ferroce_types::{Access, Result, ensure};
+
+use crate::{Platform, ProtectionDomain};
+
+/// An entry of the key table, which is removed once.
+struct Key<P: Platform> {
+    domain: Arc<ProtectionDomain<P>>,
+    value: u32,
+    removed: AtomicBool,
+}
+
+impl<P: Platform> Key<P> {
+    fn new(domain: &Arc<ProtectionDomain<P>>, value: u32) -> Self {
+        Self { domain: Arc::clone(domain), value, removed: false.into() }
+    }
+
+    fn remove(&self) -> Result<()> {
+        let engine = self.domain.engine();
+        if engine.platform().is_inherited() || self.removed.swap(true, Ordering::AcqRel) {
+            return Ok(());
+        }
+        let users = engine.keys.remove(self.value);
+        let users = users.inspect_err(|_| self.removed.store(false, Ordering::Release))?;
+        for qp in users.into_iter().filter_map(|number| engine.queue_pair(number)) {
+            qp.forget_key(self.value);
+        }
+        self.domain.lifetime.release();
+        Ok(())
+    }
+}
+
+/// Registered memory.
+pub struct MemoryRegion<P: Platform> {
+    key: Key<P>,
+    memory: Arc<P::Memory>,
+    address: u64,
+    access: Access,
+}
+
+/// A key that can be bound to part of a region, by a request on a queue pair.
+pub struct MemoryWindow<P: Platform> {
+    key: Key<P>,
+    kind: WindowKind,
+}
+
+impl<P: Platform> ProtectionDomain<P> {
+    /// Registers `memory`, whose first byte work requests then call `address`.
+    ///
+    /// To register again with changes, make a new region and then destroy the old one.
+    pub fn register(
+        self: &Arc<Self>,
+        memory: Arc<P::Memory>,
+        address: u64,
+        access: Access,
+    ) -> Result<Arc<MemoryRegion<P>>> {
+        let retained = self.retain()?;
+        ensure!(
+            access.contains(Access::LOCAL_WRITE)
+                || !access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC),
+            EINVAL,
+            "REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE too"
+        );
+        let address = if access.contains(Access::ZERO_BASED) { 0 } else { address };
+        let engine = self.engine();
+        let random = || engine.platform().random();
+        let key =
+            engine.keys.register(self.handle(), Arc::clone(&memory), address, access, random)?;
+        retained.keep();
+        Ok(Arc::new(MemoryRegion { key: Key::new(self, key), memory, address, access }))
+    }
+
+    /// Makes an unbound window.
+    pub fn allocate_window(self: &Arc<Self>, kind: WindowKind) -> Result<Arc<MemoryWindow<P>>> {
+        let retained = self.retain()?;
+        let engine = self.engine();
+        let key =
+            engine.keys.allocate_window(self.handle(), kind, || engine.platform().random())?;
+        retained.keep();
+        Ok(Arc::new(MemoryWindow { key: Key::new(self, key), kind }))
+    }
+}
+
+impl<P: Platform> MemoryRegion<P> {
+    /// Its key, both local and remote.
+    #[inline]
+    pub fn key(&self) -> u32 {
+        self.key.value
+    }
+
+    /// The protection domain that it is in.
+    pub fn domain(&self) -> &Arc<ProtectionDomain<P>> {
+        &self.key.domain
+    }
+
+    /// The memory itself.
+    #[inline]
+    pub fn memory(&self) -> &Arc<P::Memory> {
+        &self.memory
+    }
+
+    /// What work requests call its first byte.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// What may be done to it.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// Deregisters it, unless a window is bound to it. Once this returns, nothing touches it.
+    pub fn destroy(&self) -> Result<()> {
+        self.key.remove()
+    }
+}
+
+impl<P: Platform> MemoryWindow<P> {
+    /// Its first key. Each binding picks the low 8 bits anew.
+    pub fn key(&self) -> u32 {
+        self.key.value
+    }
+
+    /// How it is bound and unbound.
+    pub fn kind(&self) -> WindowKind {
+        self.kind
+    }
+
+    /// Unbinds and destroys it.
+    pub fn destroy(&self) -> Result<()> {
+        self.key.remove()
+    }
+}

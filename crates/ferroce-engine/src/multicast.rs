@@ -1,0 +1,178 @@
+//! Multicast groups: who is attached here, and which other local processes are.
+//!
+//! A member process claims `group/<group>/<block>`, and a sender lists those names once. It also
+//! claims `sender/<group>/<block>`, which each new member knocks on, so that it lists them again.
+
+use std::collections::hash_map::Entry;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+
+use ferroce_types::{Gid, QpType, Result, bail, ensure, limits};
+use rustc_hash::FxHashMap;
+
+use crate::{DropCause, Engine, Link, Origin, Parcel, Platform, QueuePair, lock};
+
+/// A group's address and the interface that it is joined on.
+type Key = (IpAddr, u32);
+
+pub(crate) struct Groups<P: Platform> {
+    joined: Mutex<FxHashMap<Key, Group<P>>>,
+    audiences: Mutex<FxHashMap<Key, Audience<P>>>,
+}
+
+struct Group<P: Platform> {
+    members: Vec<Arc<QueuePair<P>>>,
+    _claims: [Option<P::Claim>; 2],
+}
+
+/// The local processes that a group's datagrams go to.
+struct Audience<P: Platform> {
+    claim: P::Claim,
+    links: Vec<P::Link>,
+}
+
+impl<P: Platform> Default for Groups<P> {
+    fn default() -> Self {
+        Self { joined: Mutex::default(), audiences: Mutex::default() }
+    }
+}
+
+fn prefix(role: &str, (group, interface): Key) -> String {
+    format!("{role}/{interface}/{group}/")
+}
+
+impl<P: Platform> QueuePair<P> {
+    /// Makes it receive a group's datagrams. Attaching twice is the same as once.
+    pub fn attach(self: &Arc<Self>, group: Gid) -> Result<()> {
+        self.context().check_usable()?;
+        ensure!(self.qp_type() == QpType::Ud, EINVAL, "only a UD queue pair can join a group");
+        ensure!(group.is_multicast(), EINVAL, "{group} is not a multicast GID");
+        let engine = self.context().engine();
+        let key = (group.to_ip(), self.context().device().index());
+        let mut joined = lock(&engine.groups.joined);
+        let room = joined.len() < limits::MULTICAST_GROUPS as usize;
+        let members = match joined.entry(key) {
+            Entry::Occupied(entry) => &mut entry.into_mut().members,
+            Entry::Vacant(entry) if room => &mut entry.insert(engine.join(key)?).members,
+            Entry::Vacant(_) => bail!(ENOMEM, "all {} groups are in use", limits::MULTICAST_GROUPS),
+        };
+        if !members.iter().any(|member| Arc::ptr_eq(member, self)) {
+            let most = limits::MULTICAST_ATTACHMENTS;
+            ensure!(
+                members.len() < most as usize,
+                ENOMEM,
+                "{most} queue pairs are attached already"
+            );
+            self.lifetime.retain("queue pair")?.keep();
+            members.push(Arc::clone(self));
+        }
+        Ok(())
+    }
+
+    /// Undoes [`attach`](Self::attach).
+    pub fn detach(&self, group: Gid) -> Result<()> {
+        self.context().engine().check_process()?;
+        let key = (group.to_ip(), self.context().device().index());
+        let detached = self.detach_where(|attached| *attached == key);
+        ensure!(detached, EINVAL, "the queue pair is not attached to {group}");
+        Ok(())
+    }
+
+    /// Detaches it from every group.
+    pub fn detach_all(&self) {
+        if self.qp_type() == QpType::Ud && self.context().engine().check_process().is_ok() {
+            self.detach_where(|_| true);
+        }
+    }
+
+    fn detach_where(&self, wanted: impl Fn(&Key) -> bool) -> bool {
+        let mut detached = false;
+        lock(&self.context().engine().groups.joined).retain(|key, Group { members, .. }| {
+            let place = members.iter().position(|member| member.number() == self.number());
+            if let Some(place) = place.filter(|_| wanted(key)) {
+                members.swap_remove(place);
+                self.lifetime.release();
+                detached = true;
+            }
+            !members.is_empty()
+        });
+        detached
+    }
+}
+
+impl<P: Platform> Engine<P> {
+    pub(crate) fn send_to_group(&self, parcel: &Parcel<'_>) {
+        let flow = parcel.flow;
+        if let Err(error) = self.send_to_local_members(parcel) {
+            tracing::warn!("cannot reach this host's members of {}: {error}", flow.destination);
+            self.drops().count(DropCause::Unreachable);
+        }
+        if self.leads_off_host(flow.interface)
+            && flow.source.is_ipv4() == flow.destination.is_ipv4()
+        {
+            self.send_on_wire(parcel);
+        }
+    }
+
+    pub(crate) fn deliver_to_group(&self, parcel: &Parcel<'_>) {
+        // A local sender reaches members directly, so a copy that the network loops back is spare.
+        if parcel.origin == Origin::Wire && self.is_local(parcel.flow.source) {
+            return;
+        }
+        match lock(&self.groups.joined).get(&(parcel.flow.destination, parcel.flow.interface)) {
+            Some(group) => group.members.iter().for_each(|member| member.receive_parcel(parcel)),
+            None => self.drops().count(DropCause::NotAttached),
+        }
+    }
+
+    fn join(&self, key: Key) -> Result<Group<P>> {
+        let platform = self.platform();
+        let local = platform.claim(&format!("{}{}", prefix("group", key), self.first_block()?))?;
+        for sender in platform.claimed_names(&prefix("sender", key))? {
+            platform.is_claimed(&sender)?;
+        }
+        let wire = self.leads_off_host(key.1).then(|| platform.join_group(key.0, key.1));
+        let wire = wire.transpose().unwrap_or_else(|error| {
+            tracing::warn!("only this host's datagrams to {} will arrive: {error}", key.0);
+            None
+        });
+        Ok(Group { members: Vec::new(), _claims: [local, wire] })
+    }
+
+    fn send_to_local_members(&self, parcel: &Parcel<'_>) -> Result<()> {
+        let key = (parcel.flow.destination, parcel.flow.interface);
+        let mut audiences = lock(&self.groups.audiences);
+        let (claim, links) = match audiences.remove(&key) {
+            Some(Audience { claim, links }) => {
+                let fresh = !self.platform().was_sought(&claim) && !links.iter().any(Link::is_dead);
+                (claim, fresh.then_some(links))
+            }
+            None => {
+                if audiences.len() >= limits::MULTICAST_GROUPS as usize {
+                    audiences.clear();
+                }
+                let name = format!("{}{}", prefix("sender", key), self.first_block()?);
+                let Some(claim) = self.platform().claim(&name)? else {
+                    bail!(EADDRINUSE, "another process has the name {name}");
+                };
+                (claim, None)
+            }
+        };
+        let links = links.map_or_else(|| self.member_links(key), Ok)?;
+        links.iter().for_each(|link| self.send_on(link, parcel));
+        audiences.insert(key, Audience { claim, links });
+        Ok(())
+    }
+
+    fn member_links(&self, key: Key) -> Result<Vec<P::Link>> {
+        let mut names = self.platform().claimed_names(&prefix("group", key))?;
+        names.sort();
+        names.dedup();
+        let blocks = names.iter().filter_map(|name| name.rsplit('/').next()?.parse().ok());
+        blocks.filter_map(|block| self.block_link(block).transpose()).collect()
+    }
+
+    fn leads_off_host(&self, interface: u32) -> bool {
+        self.device_on(interface).is_some_and(|device| !device.interface().loopback)
+    }
+}

@@ -1,0 +1,194 @@
+//! Queue pairs: the transport's state machine under a lock, joined to its link and its queues.
+
+mod creation;
+mod modification;
+mod receiving;
+mod session;
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ferroce_types::{Instant, QpAttributes, QpCapacity, QpState, QpType, Result, Sge};
+
+pub use self::creation::QueuePairSetup;
+use self::session::{Session, State};
+use crate::lifetime::Lifetime;
+use crate::{
+    AddressHandle, CompletionQueue, Context, Engine, EventSource, Link, Platform, ProtectionDomain,
+    SharedQueue, XrcDomain, lock,
+};
+
+/// A request for the send queue.
+pub type SendRequest<'a, P> = ferroce_transport::SendRequest<'a, Arc<AddressHandle<P>>>;
+
+/// A send queue and a receive queue, with a number that is unique on the host.
+pub struct QueuePair<P: Platform> {
+    engine: Arc<Engine<P>>,
+    number: u32,
+    qp_type: QpType,
+    /// How many times it is open. Only an XRC target can be opened more than once.
+    opens: AtomicU32,
+    state: Mutex<State<P>>,
+    send_completions: Option<Arc<CompletionQueue<P>>>,
+    receive_completions: Option<Arc<CompletionQueue<P>>>,
+    shared_queue: Option<Arc<SharedQueue<P>>>,
+    xrc_domain: Option<Arc<XrcDomain<P>>>,
+    domain: Option<Arc<ProtectionDomain<P>>>,
+    context: Arc<Context<P>>,
+    capacity: QpCapacity,
+    source: Arc<EventSource>,
+    /// Counts its multicast groups.
+    pub(crate) lifetime: Lifetime,
+}
+
+/// Posts send requests under one hold of the queue pair's lock. They go out when it is dropped.
+pub struct SendBatch<'a, P: Platform>(Session<'a, P>);
+
+impl<P: Platform> SendBatch<'_, P> {
+    /// Queues a request.
+    #[inline]
+    pub fn post(&mut self, request: &SendRequest<'_, P>) -> Result<()> {
+        let Session { state, surroundings } = &mut self.0;
+        state.transport.post_send(surroundings, request)
+    }
+
+    /// How many more requests the send queue takes.
+    pub fn room(&self) -> u32 {
+        self.0.state.transport.send_room()
+    }
+}
+
+/// Posts receives under one hold of the queue pair's lock.
+pub struct ReceiveBatch<'a, P: Platform>(Session<'a, P>);
+
+impl<P: Platform> ReceiveBatch<'_, P> {
+    /// Queues a receive.
+    #[inline]
+    pub fn post(&mut self, id: u64, sges: &[Sge]) -> Result<()> {
+        let Session { state, surroundings } = &mut self.0;
+        state.transport.post_receive(surroundings, id, sges)
+    }
+}
+
+impl<P: Platform> QueuePair<P> {
+    /// Its number.
+    #[inline]
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// Its transport service.
+    #[inline]
+    pub fn qp_type(&self) -> QpType {
+        self.qp_type
+    }
+
+    /// The sizes of its queues, which may be more than was asked for.
+    pub fn capacity(&self) -> QpCapacity {
+        self.capacity
+    }
+
+    /// The context that it is on.
+    pub fn context(&self) -> &Arc<Context<P>> {
+        &self.context
+    }
+
+    /// The protection domain that it is in. An XRC target has none.
+    pub fn domain(&self) -> Option<&Arc<ProtectionDomain<P>>> {
+        self.domain.as_ref()
+    }
+
+    /// Whether its receives come from a shared queue.
+    pub fn shares_receives(&self) -> bool {
+        self.shared_queue.is_some() || self.xrc_domain.is_some()
+    }
+
+    /// What its asynchronous events name.
+    pub fn source(&self) -> &Arc<EventSource> {
+        &self.source
+    }
+
+    /// Its attributes as they are now.
+    pub fn query(&self) -> Result<QpAttributes> {
+        self.engine.check_process()?;
+        Ok(lock(&self.state).transport.query())
+    }
+
+    /// Its state. In a forked child that is the error state.
+    pub fn state(&self) -> QpState {
+        self.engine.check_process().map_or(QpState::Error, |()| lock(&self.state).transport.state())
+    }
+
+    /// Starts to post send requests.
+    #[inline]
+    pub fn sends(&self) -> Result<SendBatch<'_, P>> {
+        self.engine.check_process()?;
+        Ok(SendBatch(self.session()))
+    }
+
+    /// Starts to post receives.
+    #[inline]
+    pub fn receives(&self) -> Result<ReceiveBatch<'_, P>> {
+        self.engine.check_process()?;
+        Ok(ReceiveBatch(self.session()))
+    }
+
+    /// Posts one send request.
+    #[inline]
+    pub fn post_send(&self, request: &SendRequest<'_, P>) -> Result<()> {
+        self.sends()?.post(request)
+    }
+
+    /// Posts one receive.
+    #[inline]
+    pub fn post_receive(&self, id: u64, sges: &[Sge]) -> Result<()> {
+        self.receives()?.post(id, sges)
+    }
+
+    /// Whether it has not been destroyed.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.opens.load(Ordering::Acquire) > 0
+    }
+
+    /// Moves it to the error state.
+    pub(crate) fn fail(&self) {
+        let Session { state, surroundings } = &mut self.session();
+        state.transport.fail(surroundings);
+    }
+
+    /// Sends what is waiting.
+    pub(crate) fn resume(&self) {
+        drop(self.session());
+    }
+
+    /// Waits for any access under `key` to end, and takes back what was lent under it.
+    pub(crate) fn forget_key(&self, key: u32) {
+        let mut state = lock(&self.state);
+        state.transport.forget_key();
+        if let Some(link) = &state.link {
+            link.revoke(self.number, Some(key));
+        }
+    }
+
+    pub(crate) fn handle_bounce(&self) {
+        let Session { state, surroundings } = &mut self.session();
+        state.transport.handle_bounce(surroundings);
+    }
+
+    /// Handles the passing of a deadline that it scheduled.
+    pub(crate) fn handle_timer(&self, scheduled: Instant) {
+        let Session { state, surroundings } = &mut self.session();
+        if state.scheduled.take_if(|own| *own == scheduled).is_some() {
+            state.transport.handle_timer(surroundings);
+        }
+    }
+
+    /// Lets go of a local peer that has ended, so that requests time out as on a real network.
+    pub(crate) fn check_link(&self) {
+        let mut session = self.session();
+        if session.state.link.as_ref().is_some_and(Link::is_dead) {
+            session.set_link(None);
+        }
+    }
+}

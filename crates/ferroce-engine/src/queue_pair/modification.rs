@@ -1,0 +1,104 @@
+//! Changes a queue pair's attributes, and finds the link for its path.
+
+use ferroce_types::{Error, QpAttributes, QpMask, QpState, Result, bail, ensure, limits};
+
+use super::QueuePair;
+use super::session::Session;
+use crate::address::{Destination, Reach};
+use crate::blocks::block_of;
+use crate::{Link, Platform};
+
+impl<P: Platform> QueuePair<P> {
+    /// Changes the attributes that `mask` names, and perhaps the state. On failure nothing changes.
+    pub fn modify(&self, new: &QpAttributes, mask: QpMask) -> Result<()> {
+        self.context.check_usable()?;
+        ensure!(self.is_open(), EINVAL, "the queue pair was destroyed");
+        let mut session = self.session();
+        let to = session.state.transport.check_modify(new, mask)?;
+        let explain = |error: Error| {
+            Error::new(error.errno(), format!("modify_qp to {to}: {}", error.cause()))
+        };
+        let pkey = self.check_port(new, mask).map_err(explain)?;
+        let peer = session.state.transport.destination_qp();
+        let route = if mask.contains(QpMask::AV) {
+            let peer = if mask.contains(QpMask::DEST_QPN) { new.destination_qp } else { peer };
+            Some(self.route(new, peer).map_err(explain)?)
+        } else {
+            None
+        };
+
+        let Session { state, surroundings } = &mut session;
+        if to == QpState::Error {
+            // Completions say that the memory is free again, so nobody may be reading it.
+            state.link.iter().for_each(|link| link.revoke(self.number, None));
+        }
+        state.transport.modify(surroundings, new, mask)?;
+        if let Some(pkey) = pkey {
+            state.transport.set_pkey(pkey);
+        }
+        if let Some((destination, link)) = route {
+            state.destination = Some(destination);
+            session.set_link(link);
+        }
+        if to == QpState::Reset {
+            session.withdraw(peer);
+            (session.state.link, session.state.destination) = (None, None);
+        }
+        tracing::debug!("QP {:#x} is in {to}", self.number);
+        Ok(())
+    }
+
+    /// Checks the attributes that depend on the port, and returns the new partition key.
+    fn check_port(&self, new: &QpAttributes, mask: QpMask) -> Result<Option<u16>> {
+        let device = self.context.device();
+        let name = device.name();
+        if mask.contains(QpMask::PORT) {
+            ensure!(new.port == limits::PORT, EINVAL, "{name} has no port {}", new.port);
+        }
+        if mask.contains(QpMask::ALT_PATH) {
+            let port = new.alternate_port;
+            ensure!(
+                port == limits::PORT,
+                EINVAL,
+                "{name} has no port {port} for the alternate path"
+            );
+            self.engine.resolve(device, &new.alternate_path)?;
+        }
+        if !mask.contains(QpMask::PKEY_INDEX) {
+            return Ok(None);
+        }
+        let Some(&pkey) = device.port().pkeys.get(usize::from(new.pkey_index)) else {
+            bail!(EINVAL, "{name} has no P_Key index {}", new.pkey_index);
+        };
+        Ok(Some(pkey))
+    }
+
+    /// Finds the way to the queue pair `peer`. There is no link if no local process has it.
+    fn route(&self, new: &QpAttributes, peer: u32) -> Result<(Destination, Option<P::Link>)> {
+        let device = self.context.device();
+        let mut destination = self.engine.resolve(device, &new.path)?;
+        let link = match destination.reach {
+            Reach::Group => bail!(EINVAL, "a connection cannot lead to a multicast group"),
+            Reach::ThisHost => self.engine.block_link(block_of(peer))?,
+            Reach::OtherHost => {
+                let flow = &mut destination.flow;
+                if flow.flow_label == 0 {
+                    flow.flow_label = default_flow_label(self.number, peer);
+                }
+                Some(self.engine.platform().wire_link(flow, peer)?)
+            }
+        };
+        if link.is_none() {
+            let advice = if new.path.global.is_none() { "; another host needs a GID" } else { "" };
+            tracing::warn!("no process of this host has QP {peer:#x}{advice}");
+        }
+        Ok((destination, link))
+    }
+}
+
+/// The label that both ends derive from their queue pair numbers, as Linux does.
+fn default_flow_label(local: u32, remote: u32) -> u32 {
+    let product = u64::from(local) * u64::from(remote);
+    let folded = product ^ product >> 20;
+    (folded ^ folded >> 40) as u32 & 0xf_ffff
+}

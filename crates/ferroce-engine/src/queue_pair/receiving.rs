@@ -1,0 +1,105 @@
+//! Checks where a queue pair's packets come from, and hands them to the transport.
+
+use ferroce_transport::{Datagram, Payload};
+use ferroce_types::{Completion, QpType};
+use ferroce_wire::{Operation, Service, grh};
+
+use super::QueuePair;
+use super::session::Session;
+use crate::address::Reach;
+use crate::{Arrival, DropCause, Inbox, Origin, Parcel, Platform};
+
+impl<P: Platform> QueuePair<P> {
+    /// Handles the packets at the front of `inbox` that are for it, and answers them together.
+    #[inline]
+    pub(crate) fn receive(
+        &self,
+        inbox: &mut impl Inbox<P::Memory>,
+        staged: &mut Vec<(Completion, bool)>,
+    ) {
+        let mut session = self.session();
+        session.surroundings.staged = Some(staged);
+        loop {
+            let for_it = |arrival: &Arrival<'_, _>| arrival.header.destination_qp == self.number;
+            let Some(arrival) = inbox.peek().filter(for_it) else { return };
+            let bounce = self.deliver(&mut session, &arrival).err().and_then(|cause| {
+                self.engine.drops().count(cause);
+                arrival.bounce_target()
+            });
+            // A READ takes its data before a later request can change it, if the link has room.
+            let reads = arrival.header.operation == Operation::ReadRequest;
+            drop(arrival);
+            if let Some(source_qp) = bounce {
+                inbox.bounce(source_qp);
+            }
+            inbox.advance();
+            if reads {
+                session.transmit();
+            }
+        }
+    }
+
+    /// Handles a multicast datagram.
+    pub(crate) fn receive_parcel(&self, parcel: &Parcel<'_>) {
+        let Parcel { header, flow, payload, origin } = *parcel;
+        let arrival = Arrival { header, flow: Some(flow), burst_mtu: None, origin, payload };
+        if let Err(cause) = self.deliver(&mut self.session(), &arrival) {
+            self.engine.drops().count(cause);
+        }
+    }
+
+    #[inline]
+    fn deliver(
+        &self,
+        session: &mut Session<'_, P>,
+        arrival: &Arrival<'_, impl Payload<P::Memory>>,
+    ) -> Result<(), DropCause> {
+        let Session { state, surroundings } = session;
+        let Arrival { header, burst_mtu, origin, .. } = *arrival;
+        let from_wire = matches!(origin, Origin::Wire | Origin::RelayedWire);
+        if self.qp_type == QpType::Ud {
+            let flow = arrival.flow.filter(|_| header.service == Service::Ud);
+            let flow = flow.ok_or(DropCause::WrongService)?;
+            let for_device = flow.destination.is_multicast()
+                || self.context.device().has_address(flow.destination);
+            if from_wire && !for_device {
+                return Err(DropCause::WrongAddress);
+            }
+            let route_header = grh::route_header(
+                flow.source,
+                flow.destination,
+                flow.traffic_class,
+                flow.flow_label,
+                flow.hop_limit,
+                header,
+                arrival.payload.length() as usize,
+            );
+            let datagram = Datagram { route_header: Some(route_header), source_lid: 0 };
+            let transport = &mut state.transport;
+            return Ok(transport.handle_datagram(
+                surroundings,
+                header,
+                &datagram,
+                &arrival.payload,
+            )?);
+        }
+
+        let peer = state.destination.as_ref().ok_or(DropCause::WrongState)?;
+        let from_peer = match arrival.flow {
+            Some(flow) => {
+                from_wire
+                    && peer.reach == Reach::OtherHost
+                    && (flow.source, flow.destination) == (peer.flow.destination, peer.flow.source)
+            }
+            // Numbers are unique on a host, so there they tell as much as addresses.
+            None => {
+                peer.reach == Reach::ThisHost
+                    && header.source_qp == state.transport.destination_qp()
+            }
+        };
+        if !from_peer {
+            return Err(DropCause::WrongAddress);
+        }
+        Ok(state.transport.handle_packet(surroundings, header, burst_mtu, &arrival.payload)?)
+    }
+}
