@@ -7,5 +7,6 @@ pub mod namespace;
 pub mod netlink;
 #[cfg(test)]
 mod testing;
+pub mod udp;
 
 pub use logging::init_logging;

@@ -1,0 +1,139 @@
+//! Turns received datagrams into checked packets.
+
+use std::net::SocketAddr;
+
+use ferroce_engine::{Arrival, Inbox, Origin};
+use ferroce_transport::Memory;
+use ferroce_wire::icrc::Envelope;
+use ferroce_wire::{Header, packet};
+
+use super::control::Facts;
+use super::counters::Counters;
+use super::program::Probe;
+use super::system::{Receipt, SLOT_SIZE};
+
+/// The packets that one system call received. Each is checked when its turn comes.
+pub struct WireInbox<'a> {
+    counters: &'a Counters,
+    port: u16,
+    datagrams: std::iter::Zip<std::slice::Iter<'a, Receipt>, std::slice::Chunks<'a, u8>>,
+    datagram: Option<Datagram<'a>>,
+    packet: Option<(Header, &'a [u8])>,
+    received: u64,
+    /// The steering probes that were among them.
+    pub(super) probes: Vec<Probe>,
+}
+
+/// The rest of a datagram, in which the kernel may have merged several packets of one flow.
+struct Datagram<'a> {
+    facts: Facts,
+    rest: &'a [u8],
+    envelope: Option<Envelope>,
+    expected_id: u16,
+}
+
+impl<'a> WireInbox<'a> {
+    pub(super) fn new(
+        counters: &'a Counters,
+        port: u16,
+        receipts: &'a [Receipt],
+        buffer: &'a [u8],
+    ) -> Self {
+        let datagrams = receipts.iter().zip(buffer.chunks(SLOT_SIZE));
+        Self {
+            counters,
+            port,
+            datagrams,
+            datagram: None,
+            packet: None,
+            received: 0,
+            probes: vec![],
+        }
+    }
+
+    /// Moves on to the next good packet, if there is one.
+    fn find_packet(&mut self) -> Option<()> {
+        while self.packet.is_none() {
+            let Some(datagram) = self.datagram.as_mut().filter(|it| !it.rest.is_empty()) else {
+                self.open_datagram()?;
+                continue;
+            };
+            let bytes =
+                datagram.rest.split_off(..datagram.facts.segment_size.min(datagram.rest.len()))?;
+            let source = datagram.facts.flow.source;
+            match packet::parse(bytes) {
+                Ok(packet) if datagram.check(self.port, bytes) => self.packet = Some(packet),
+                Ok(_) => (self.counters.damaged)
+                    .lose(1, format_args!("dropped a packet from {source}: its ICRC is wrong")),
+                Err(cause) => match Probe::parse(bytes) {
+                    Some(probe) => self.probes.push(probe),
+                    None => (self.counters.malformed)
+                        .lose(1, format_args!("dropped a packet from {source}: {cause}")),
+                },
+            }
+        }
+        self.received += 1;
+        Some(())
+    }
+
+    fn open_datagram(&mut self) -> Option<()> {
+        let (receipt, slot) = self.datagrams.next()?;
+        self.datagram = Facts::read(receipt).map(|facts| Datagram {
+            facts,
+            rest: &slot[..receipt.length.min(slot.len())],
+            envelope: None,
+            expected_id: 0,
+        });
+        if self.datagram.is_none() {
+            let cause = format_args!("dropped a datagram that was empty or had no addresses");
+            self.counters.malformed.lose(1, cause);
+        }
+        Some(())
+    }
+}
+
+impl Datagram<'_> {
+    /// Whether the ICRC of the next packet is right.
+    #[inline]
+    fn check(&mut self, port: u16, bytes: &[u8]) -> bool {
+        let known = self.envelope.filter(|envelope| envelope.length() == bytes.len());
+        let envelope = self.envelope.insert(known.unwrap_or_else(|| {
+            let source = SocketAddr::new(self.facts.flow.source, self.facts.source_port);
+            Envelope::new(source, SocketAddr::new(self.facts.flow.destination, port), bytes.len())
+        }));
+        let id = envelope.check(self.expected_id, bytes);
+        self.expected_id = id.unwrap_or(self.expected_id).wrapping_add(1);
+        id.is_some()
+    }
+}
+
+impl<M: Memory> Inbox<M> for WireInbox<'_> {
+    type Payload<'a>
+        = &'a [u8]
+    where
+        Self: 'a;
+
+    #[inline]
+    fn peek(&mut self) -> Option<Arrival<'_, &[u8]>> {
+        if self.packet.is_none() {
+            self.find_packet()?;
+        }
+        let (header, payload) = self.packet.as_ref()?;
+        let flow = self.datagram.as_ref().map(|datagram| &datagram.facts.flow);
+        Some(Arrival { header, flow, burst_mtu: None, origin: Origin::Wire, payload })
+    }
+
+    #[inline]
+    fn advance(&mut self) {
+        self.packet = None;
+    }
+
+    /// Another host learns of a missing queue pair only by timing out.
+    fn bounce(&mut self, _: u32) {}
+}
+
+impl Drop for WireInbox<'_> {
+    fn drop(&mut self) {
+        self.counters.received.add(self.received);
+    }
+}

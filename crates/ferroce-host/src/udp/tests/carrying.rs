@@ -1,0 +1,203 @@
+//! Packets from one process to another.
+
+use std::net::{SocketAddr, UdpSocket};
+use std::num::NonZeroU32;
+
+use ferroce_transport::{Fault, Gather, Outlet, Piece};
+use ferroce_types::{Errno, Mtu, RemoteAddress, Tag};
+use ferroce_wire::icrc::Envelope;
+use ferroce_wire::{Header, Operation, Psn, packet};
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SocketType};
+
+use super::{Constant, FAMILIES, datagram, drain, expect, flow, open, send};
+use crate::testing::{Lab, eventually, ip};
+use crate::udp::{WireLink, port_from, system};
+
+/// The first `.1` bytes of some memory, in pieces that do not line up with packets.
+struct Pieces<'a>(&'a Constant, u32);
+
+impl Gather<Constant> for Pieces<'_> {
+    fn for_each(
+        self,
+        mut sink: impl FnMut(Piece<'_, Constant>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        (0..self.1).step_by(2999).try_for_each(|start| {
+            let length = 2999.min(self.1 - start);
+            sink(Piece::Memory { memory: self.0, offset: start.into(), length, key: 0 })
+        })
+    }
+}
+
+fn pattern(length: u32) -> Constant {
+    Constant((0..length).map(|index| (index % 251) as u8).collect())
+}
+
+fn write(length: u32) -> Header {
+    Header {
+        operation: Operation::Write,
+        first: true,
+        last: true,
+        ack_request: true,
+        destination_qp: 0x5001,
+        psn: Psn::new(0xff_fffe),
+        tag: Tag::Immediate(9),
+        remote: RemoteAddress { address: 0x1000, key: 3 },
+        remote_length: length,
+        ..Header::default()
+    }
+}
+
+fn transmit(link: &WireLink, mtu: Mtu, lengths: &[u32]) {
+    let mut outlet = link.open();
+    for &length in lengths {
+        outlet.transmit(&write(length), mtu, length, Pieces(&pattern(length), length)).unwrap();
+    }
+}
+
+#[test]
+fn bursts_arrive_as_the_packets_that_they_stand_for() {
+    let (here, there) = Lab::pair(9000);
+    let (sender, receiver) = (open(&here), open(&there));
+    for addresses in FAMILIES.into_iter().chain([("fe80::1", "fe80::2")]) {
+        let link = sender.link(&flow(addresses), 0x5001).unwrap();
+        for mtu in [Mtu::Bytes256, Mtu::Bytes1024, Mtu::Bytes4096] {
+            let lengths = [0, 8, 8, 1, 8, mtu.bytes(), mtu.bytes() + 1, 70_001];
+            transmit(&link, mtu, &lengths);
+            let total: u32 = lengths.iter().map(|&length| mtu.packets(length)).sum();
+            let mut packets = expect(&receiver, total as usize).into_iter();
+            for length in lengths {
+                let (count, mut bytes) = (mtu.packets(length), Vec::new());
+                for (index, packet) in (0..count).zip(&mut packets) {
+                    assert_eq!(packet.header, packet::cut(&write(length), index, count));
+                    let flow_label = packet.flow.flow_label;
+                    assert_eq!(packet.flow, ferroce_engine::Flow { flow_label, ..flow(addresses) });
+                    bytes.extend(packet.payload);
+                }
+                assert!(bytes == pattern(length).0, "{length} bytes at {mtu:?}");
+            }
+        }
+    }
+    assert_eq!(sender.counters().sent, receiver.counters().received);
+}
+
+/// The IPv4 IDs of a burst of six packets, which must be those that their ICRCs were made for.
+fn ids_on_the_wire(prepare: impl FnOnce(&WireLink)) -> Vec<u16> {
+    let (here, there) = Lab::pair(1500);
+    // The packets are then cut before they cross, as they are for a real cable.
+    here.run("ip link set wire0 gso_max_segs 1");
+    let udp = Protocol::from_raw(NonZeroU32::new(17).unwrap());
+    let tap = there.socket(AddressFamily::INET, SocketType::RAW, Some(udp)).unwrap();
+    let link = open(&here).link(&flow(FAMILIES[0]), 0x5001).unwrap();
+    prepare(&link);
+    transmit(&link, Mtu::Bytes1024, &[5500]);
+
+    let mut ids = Vec::new();
+    eventually(|| {
+        let mut buffer = [0; 2048];
+        if let Ok((length, _)) = rustix::net::recv(&tap, &mut buffer, RecvFlags::empty()) {
+            let word = |at: usize| u16::from_be_bytes([buffer[at], buffer[at + 1]]);
+            let source = SocketAddr::new(ip("192.0.2.1"), word(20));
+            let destination = SocketAddr::new(ip("192.0.2.2"), packet::UDP_PORT);
+            let envelope = Envelope::new(source, destination, length - 28);
+            assert_eq!(envelope.check(0, &buffer[28..length]), Some(word(4)));
+            assert_eq!(word(6), 0x4000, "the flags say not to fragment");
+            ids.push(word(4));
+        }
+        ids.len() == 6
+    });
+    ids
+}
+
+#[test]
+fn the_kernel_gives_packets_the_ids_that_their_icrcs_assume() {
+    assert_eq!(ids_on_the_wire(|_| ()), [0, 1, 0, 1, 2, 3]);
+}
+
+#[test]
+fn packets_go_one_by_one_where_segmentation_is_refused() {
+    // The kernel does not cut for a socket that sends no checksums.
+    let refuse = |link: &WireLink| {
+        system::set_number(link.socket(), libc::SOL_SOCKET, libc::SO_NO_CHECK, 1).unwrap();
+    };
+    assert_eq!(ids_on_the_wire(refuse), [0; 6]);
+}
+
+#[test]
+fn a_burst_whose_payload_fails_sends_nothing() {
+    let (here, there) = Lab::pair(1500);
+    let (sender, receiver) = (open(&here), open(&there));
+    let link = sender.link(&flow(FAMILIES[0]), 0x5001).unwrap();
+    let (memory, mut outlet) = (pattern(4000), link.open());
+    let mut attempt = |length, given| {
+        outlet.transmit(&write(length), Mtu::Bytes1024, length, Pieces(&memory, given))
+    };
+    assert_eq!(attempt(1024, 1024), Ok(()));
+    for (length, given) in [(5000, 5000), (3000, 2048), (2048, 3000)] {
+        assert_eq!(attempt(length, given), Err(Fault::Local));
+    }
+    assert_eq!(attempt(7, 7), Ok(()));
+    drop(outlet);
+    let lengths: Vec<_> = expect(&receiver, 2).iter().map(|it| it.payload.len()).collect();
+    assert_eq!((lengths, sender.counters().sent), (vec![1024, 7], 2));
+}
+
+#[test]
+fn bad_packets_are_counted_and_any_id_is_accepted() {
+    let (here, there) = Lab::pair(1500);
+    let receiver = open(&there);
+    let socket = here.enter(|| UdpSocket::bind("192.0.2.1:50000")).unwrap().unwrap();
+    let destination: SocketAddr = "192.0.2.2:4791".parse().unwrap();
+    let mut good = packet::emit(&datagram(0x5001), b"hello");
+    Envelope::new(socket.local_addr().unwrap(), destination, good.len()).seal(0xbeef, &mut good);
+    let mut damaged = good.clone();
+    damaged[20] ^= 1;
+    for bytes in [&[][..], &[1, 2, 3], &[0x1f; 40], &damaged, &good] {
+        socket.send_to(bytes, destination).unwrap();
+    }
+    assert_eq!(expect(&receiver, 1)[0].payload, b"hello");
+    let counters = receiver.counters();
+    assert_eq!((counters.received, counters.malformed, counters.damaged), (1, 3, 1));
+}
+
+#[test]
+fn what_the_kernel_refuses_is_counted() {
+    let (here, _there) = Lab::pair(1500);
+    let sender = open(&here);
+    for addresses in FAMILIES {
+        assert!(!send(&sender, &flow(addresses), 0x5001, &[0; 4096]));
+        transmit(&sender.link(&flow(addresses), 0x5001).unwrap(), Mtu::Bytes4096, &[3 * 4096]);
+    }
+    assert_eq!((sender.counters().sent, sender.counters().unsent), (0, 8));
+    let mixed = sender.link(&flow(("192.0.2.1", "fd00::2")), 0x5001);
+    assert_eq!(mixed.unwrap_err().errno(), Errno::EINVAL);
+}
+
+#[test]
+fn only_members_on_other_hosts_get_a_groups_packets() {
+    let (here, there) = Lab::pair(1500);
+    let (sender, member, bystander) = (open(&here), open(&there), open(&there));
+    for (addresses, group) in FAMILIES.into_iter().zip(["239.1.1.1", "ff0e::101"]) {
+        let join = |wire| crate::udp::Wire::join_group(wire, ip(group), Lab::INTERFACE).unwrap();
+        let (_own, first, second) = (join(&sender), join(&member), join(&member));
+        drop(first);
+        assert!(send(&sender, &flow((addresses.0, group)), 0xff_ffff, b"all"));
+        assert_eq!(expect(&member, 1)[0].flow.destination, ip(group));
+        assert!(drain(&bystander, true).is_empty() && drain(&sender, true).is_empty());
+        drop(second);
+        assert!(!there.run("ip maddress show dev wire0").contains(group));
+    }
+}
+
+#[test]
+fn a_port_that_cannot_be_had_is_explained() {
+    let lab = Lab::new();
+    let _other = lab.enter(|| UdpSocket::bind("0.0.0.0:4791")).unwrap().unwrap();
+    let error = crate::udp::Wire::open(lab.0.clone()).unwrap_err();
+    assert_eq!(error.errno(), Errno::EADDRINUSE);
+    assert!(error.cause().contains("FERROCE_UDP_PORT"), "{error}");
+
+    assert_eq!(port_from("4792".as_ref()), Ok(4792));
+    for setting in ["0", "65536", "roce"] {
+        assert_eq!(port_from(setting.as_ref()).unwrap_err().errno(), Errno::EINVAL);
+    }
+}
