@@ -27,6 +27,13 @@ pub(super) fn ack_timeout(round_trip: u8, ack_delay: u8) -> u8 {
     (round_trip.max(ack_delay) + u8::from(doubled)).min(MAX_EXPONENT)
 }
 
+impl Unanswered {
+    fn extend(&mut self, service_timeout: u8, round_trip: u8) {
+        self.extended = true;
+        self.interval = duration(service_timeout) + duration(round_trip);
+    }
+}
+
 impl Connections {
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
         self.deadlines.first().map(|&(deadline, _)| deadline)
@@ -47,16 +54,20 @@ impl Connections {
             self.close(local_id);
             return self.tell(local_id, Notice::TimewaitOver);
         };
+        // A process of this host that lives and is silent is stopped, as in a debugger. On Linux
+        // its kernel would have asked for more time.
+        let stopped = connection.way.local
+            && matches!(connection.state, State::RequestSent | State::ReplySent);
+        if unanswered.retries_left == 0 && stopped && !unanswered.extended {
+            unanswered.retries_left = connection.max_retries;
+            unanswered.extend(SERVICE_TIMEOUT, connection.queue_pair.primary.timeout);
+        }
         if unanswered.retries_left > 0 {
             unanswered.retries_left -= 1;
             return self.send_unanswered(environment, local_id);
         }
-        let cause = format!(
-            "{} did not answer a {} that was sent {} times",
-            connection.way.envelope.destination,
-            unanswered.mad.message.name(),
-            connection.max_retries + 1
-        );
+        let (peer, name) = (connection.way.envelope.destination, unanswered.mad.message.name());
+        let cause = format!("{peer} answered neither the {name} nor any of its retries");
         if connection.state == State::DisconnectSent {
             self.enter_timewait(environment, local_id);
             self.tell(local_id, Notice::DisconnectUnanswered { cause });
@@ -140,9 +151,7 @@ impl Connections {
         if let Some(unanswered) = &mut connection.unanswered
             && !unanswered.extended
         {
-            unanswered.extended = true;
-            unanswered.interval =
-                duration(receipt.service_timeout) + duration(connection.queue_pair.primary.timeout);
+            unanswered.extend(receipt.service_timeout, connection.queue_pair.primary.timeout);
             let deadline = environment.now() + unanswered.interval;
             self.set_deadline(receipt.remote_id, Some(deadline));
         }
