@@ -1,0 +1,12 @@
+//! Managers on a virtual clock and network, checked against what Linux does.
+
+mod binding;
+mod datagrams;
+mod drafts;
+mod faults;
+mod handshake;
+mod host;
+mod listeners;
+mod scale;
+mod teardown;
+mod world;
