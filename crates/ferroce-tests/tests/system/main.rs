@@ -1,3 +1,5 @@
 //! Tests of the whole product. They are one binary so that it links, and the guest boots, once.
 
+mod data_path;
+mod differential;
 mod harness;
