@@ -57,8 +57,7 @@ impl<P: Platform> Router<P> {
             traffic_class: envelope.traffic_class,
         };
         if !outgoing.local {
-            engine.send_management(&flow, outgoing.mad, None);
-            return Ok(());
+            return engine.send_management(&flow, outgoing.mad, None);
         }
         let link = match self.other_owner(engine, ports, outgoing.recipient, &flow, false)? {
             Some(link) => link,
@@ -66,8 +65,7 @@ impl<P: Platform> Router<P> {
                 .block_link(engine.first_block()?)?
                 .ok_or_else(|| error!(EIO, "this process has no link to itself"))?,
         };
-        engine.send_management(&flow, outgoing.mad, Some(&link));
-        Ok(())
+        engine.send_management(&flow, outgoing.mad, Some(&link))
     }
 
     /// Relays a MAD that is for another process. Returns whether it was.
