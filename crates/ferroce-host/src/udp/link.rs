@@ -11,7 +11,7 @@ use ferroce_types::Mtu;
 use ferroce_wire::{Header, packet};
 use rustix::io::{self, Errno};
 
-use super::batch::{Batch, Framing, MAX_SEGMENTS, Run};
+use super::batch::{Batch, Run};
 use super::control::{Address, Control};
 use super::counters::Counters;
 use super::sockets::Source;
@@ -71,7 +71,7 @@ impl WireLink {
             return false;
         }
         let mut batch = take_batch();
-        batch.add_packet(&self.0.framing(), parcel.header, parcel.payload);
+        batch.add_packet(parcel.header, parcel.payload);
         let sent = self.0.flush(&mut batch);
         return_batch(batch);
         sent
@@ -91,14 +91,13 @@ impl WireLink {
 }
 
 impl Path {
-    fn framing(&self) -> Framing {
-        let max_segments = if self.segments.load(Ordering::Relaxed) { MAX_SEGMENTS } else { 1 };
-        Framing { source: self.ends.0, destination: self.ends.1, max_segments }
-    }
-
     /// Empties `batch`, and returns whether all of it was sent.
     fn flush(&self, batch: &mut Batch) -> bool {
         let packets = |runs: &[Run]| runs.iter().map(|run| u64::from(run.count)).sum();
+        if !self.segments.load(Ordering::Relaxed) {
+            batch.separate(0);
+        }
+        batch.seal(self.ends.0, self.ends.1);
         let (mut done, mut separated) = (0, false);
         while done < batch.runs.len() {
             match self.send(&batch.bytes, &batch.runs[done..]) {
@@ -110,7 +109,8 @@ impl Path {
                     }
                 }
                 Err(Errno::IO | Errno::INVAL) if batch.runs[done].count > 1 => {
-                    batch.separate(&self.framing(), done);
+                    batch.separate(done);
+                    batch.seal(self.ends.0, self.ends.1);
                     separated = true;
                 }
                 // What follows a lost packet would be out of sequence.
@@ -184,7 +184,7 @@ impl<M: Memory> Outlet<M> for WireOutlet<'_> {
             self.path.flush(batch);
         }
         let (mtu, length) = (mtu.bytes() as usize, length as usize);
-        batch.add_burst(&self.path.framing(), header, mtu, length, payload)
+        batch.add_burst(header, mtu, length, payload)
     }
 }
 
