@@ -49,13 +49,8 @@ impl<P: Platform> Channel<P> {
     ///
     /// Reading an event acts on it: a response takes the id's queue pair to RTS and is answered.
     pub fn next(&self) -> Result<Event<P>> {
-        self.next_with(|_| ())
-    }
-
-    /// Like [`next`](Self::next), and calls `prepare` with the event's id before acting on it.
-    pub fn next_with(&self, mut prepare: impl FnMut(&Id<P>)) -> Result<Event<P>> {
         loop {
-            if let Some(event) = self.read(self.queue.pop()?, &mut prepare) {
+            if let Some(event) = self.read(self.queue.pop()?, &mut |_| ()) {
                 return Ok(event);
             }
         }
@@ -70,10 +65,20 @@ impl<P: Platform> Channel<P> {
 
     /// Waits for the next event, whatever the descriptor's mode. `None` if `timeout` passes first.
     pub fn next_timeout(&self, timeout: Option<Duration>) -> Result<Option<Event<P>>> {
+        self.next_with(timeout, |_| ())
+    }
+
+    /// Like [`next_timeout`](Self::next_timeout), and calls `prepare` with the event's id before
+    /// acting on the event.
+    pub fn next_with(
+        &self,
+        timeout: Option<Duration>,
+        mut prepare: impl FnMut(&Id<P>),
+    ) -> Result<Option<Event<P>>> {
         let platform = self.queue.engine().platform();
         let deadline = timeout.map(|timeout| platform.now() + timeout);
         while let Some(queued) = self.queue.pop_timeout(deadline.map(|end| end - platform.now()))? {
-            if let Some(event) = self.read(queued, &mut |_| ()) {
+            if let Some(event) = self.read(queued, &mut prepare) {
                 return Ok(Some(event));
             }
         }
