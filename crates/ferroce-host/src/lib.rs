@@ -1,12 +1,34 @@
-//! Internal to ferroce.
+//! The engine's platform on Linux: links, the directory, netlink, the progress thread and fork.
+//!
+//! Internal to ferroce, with no stable interface. [`engine`] is the entry point.
 
 pub mod descriptor;
 pub mod directory;
+mod host;
+mod link;
+mod local;
 mod logging;
+mod mapping;
 pub mod namespace;
 pub mod netlink;
+mod progress;
+mod random;
+mod region;
+mod registry;
+mod signal;
 #[cfg(test)]
 mod testing;
 pub mod udp;
 
+pub use host::{Claim, Host};
+pub use link::{HostLink, HostOutlet};
 pub use logging::init_logging;
+pub use region::Region;
+pub use registry::engine;
+pub use signal::EventSignal;
+
+/// Takes a lock even if a thread panicked under it, so that the program can still clean up.
+#[inline]
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

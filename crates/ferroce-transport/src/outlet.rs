@@ -11,6 +11,12 @@ pub trait Outlet<M: Memory> {
     /// `None` means that the link is full. A burst without payload needs no room.
     fn room(&mut self, wanted: u32) -> Option<u32>;
 
+    /// As [`room`](Self::room), for memory that stays in place until the peer has answered. The
+    /// link may then let the peer fetch it, and copy nothing.
+    fn room_to_lend(&mut self, wanted: u32) -> Option<u32> {
+        self.room(wanted)
+    }
+
     /// Sends `length` bytes as consecutive packets of `mtu`. Nothing is sent if `payload` fails.
     fn transmit(
         &mut self,

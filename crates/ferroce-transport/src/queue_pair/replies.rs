@@ -108,7 +108,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         else {
             return Ok(false);
         };
-        let Some(burst) = outlet.room(*length) else { return Ok(false) };
+        let Some(burst) = outlet.room_to_lend(*length) else { return Ok(false) };
         header.operation = Operation::ReadResponse;
         (header.first, header.last) = (*first, burst == *length);
         let mut keys = self.keys.within(environment.keys(), *domain);

@@ -125,9 +125,10 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             _ => return self.transmit_fetch(outlet, header, position),
         };
 
-        let Some(length) = self.allowance(remaining).and_then(|length| outlet.room(length)) else {
-            return Ok(None);
-        };
+        let room = self.allowance(remaining).and_then(|length| {
+            if self.is_reliable() { outlet.room_to_lend(length) } else { outlet.room(length) }
+        });
+        let Some(length) = room else { return Ok(None) };
         header.operation = operation;
         header.first = position == 0;
         header.last = length == remaining;

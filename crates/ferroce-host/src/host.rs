@@ -1,0 +1,223 @@
+//! One network namespace of a Linux host, as the engine's platform.
+
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use ferroce_engine::{Engine, Flow, Platform, PortPolicy};
+use ferroce_types::{Instant, Result, Route};
+use rustix::time::ClockId;
+
+use crate::descriptor::fork_generation;
+use crate::namespace::Namespace;
+use crate::netlink::Network;
+use crate::progress::{Listener, Progress};
+use crate::random::Random;
+use crate::udp::{Membership, Wire};
+use crate::{EventSignal, HostLink, Region, directory, lock};
+
+/// The engine's platform on Linux.
+pub struct Host {
+    generation: u32,
+    engine: OnceLock<&'static Arc<Engine<Host>>>,
+    pub(crate) progress: Progress,
+    pub(crate) wire: OnceLock<Arc<Wire>>,
+    pub(crate) network: Network,
+    namespace: Arc<Namespace>,
+    random: Random,
+    /// The blocks that the wire must ask for. Its lock also keeps the wire from opening twice.
+    blocks: Mutex<Vec<u16>>,
+    following_network: Mutex<()>,
+}
+
+/// Holds a name in the host's directory, or the membership of an IP multicast group.
+pub struct Claim(Held);
+
+enum Held {
+    Name(&'static Host, Arc<Listener>),
+    Group { _membership: Membership },
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Held::Name(host, listener) = &self.0
+            && !host.is_inherited()
+        {
+            host.progress.switchboard.close(listener);
+        }
+    }
+}
+
+impl Host {
+    /// Starts the engine of the calling thread's namespace, and its progress thread.
+    pub(crate) fn start() -> Result<&'static Arc<Engine<Self>>> {
+        let namespace = Arc::new(Namespace::current()?);
+        let network = Network::open(&namespace)?;
+        let interfaces = network.interfaces()?;
+        let host = Self {
+            progress: Progress::new(network.monitor())?,
+            generation: fork_generation(),
+            engine: OnceLock::new(),
+            wire: OnceLock::new(),
+            network,
+            namespace,
+            random: Random::default(),
+            blocks: Mutex::default(),
+            following_network: Mutex::default(),
+        };
+        let engine: &'static _ = Box::leak(Box::new(Arc::new(Engine::new(host))));
+        engine.platform().engine.get_or_init(|| engine);
+        engine.set_interfaces(interfaces);
+        engine.platform().start_progress_thread()?;
+        Ok(engine)
+    }
+
+    /// The network namespace that it stands for.
+    pub fn namespace(&self) -> &Namespace {
+        &self.namespace
+    }
+
+    /// The link between hosts, once it is open.
+    pub fn wire(&self) -> Option<&Arc<Wire>> {
+        self.wire.get()
+    }
+
+    #[inline]
+    pub(crate) fn engine(&self) -> &'static Arc<Engine<Self>> {
+        self.engine.wait()
+    }
+
+    /// Brings the devices up to date with the interfaces.
+    pub(crate) fn follow_network(&self) {
+        let _only_thread = lock(&self.following_network);
+        if self.network.drain_changes() {
+            match self.network.interfaces() {
+                Ok(interfaces) => self.engine().set_interfaces(interfaces),
+                Err(error) => tracing::error!("the devices may be out of date: {error}"),
+            }
+        }
+    }
+
+    fn opened_wire(&self) -> Result<&Arc<Wire>> {
+        if let Some(wire) = self.wire.get() {
+            return Ok(wire);
+        }
+        let blocks = lock(&self.blocks);
+        if let Some(wire) = self.wire.get() {
+            return Ok(wire);
+        }
+        let wire = Wire::open(Arc::clone(&self.namespace))?;
+        self.progress.register_wire(&wire)?;
+        let wire = self.wire.get_or_init(|| wire);
+        self.progress.watch_wire(wire);
+        blocks.iter().for_each(|block| wire.adopt_block(*block));
+        Ok(wire)
+    }
+}
+
+impl Platform for Host {
+    type Memory = Region;
+    type Link = HostLink;
+    type Claim = Claim;
+    type Signal = EventSignal;
+
+    #[inline]
+    fn now(&self) -> Instant {
+        now()
+    }
+
+    fn wake_at(&self, deadline: Instant) {
+        self.progress.alarm.set(deadline);
+    }
+
+    fn random(&self) -> u64 {
+        self.random.next()
+    }
+
+    fn signal(&self) -> Result<EventSignal> {
+        EventSignal::new()
+    }
+
+    #[inline]
+    fn is_inherited(&self) -> bool {
+        self.generation != fork_generation()
+    }
+
+    fn claim(&self, name: &str) -> Result<Option<Claim>> {
+        let Some(socket) = directory::claim(&self.namespace, name)? else { return Ok(None) };
+        let listener = self.progress.switchboard.listen(socket)?;
+        Ok(Some(Claim(Held::Name(self.engine().platform(), listener))))
+    }
+
+    fn is_claimed(&self, name: &str) -> Result<bool> {
+        directory::is_claimed(&self.namespace, name)
+    }
+
+    fn claimed_names(&self, prefix: &str) -> Result<Vec<String>> {
+        directory::claimed_names(&self.namespace, prefix)
+    }
+
+    fn was_sought(&self, claim: &Claim) -> bool {
+        matches!(&claim.0, Held::Name(_, listener) if self.progress.switchboard.was_sought(listener))
+    }
+
+    fn local_link(&self, name: &str) -> Result<Option<HostLink>> {
+        let Some(socket) = directory::connect(&self.namespace, name)? else { return Ok(None) };
+        Ok(Some(HostLink::Local(self.progress.switchboard.link(socket, self.random())?)))
+    }
+
+    fn open_wire(&self) -> Result<()> {
+        self.opened_wire().map(drop)
+    }
+
+    fn adopt_block(&self, block: u16) {
+        let mut blocks = lock(&self.blocks);
+        blocks.push(block);
+        if let Some(wire) = self.wire.get() {
+            wire.adopt_block(block);
+        }
+    }
+
+    fn wire_link(&self, flow: &Flow, destination_qp: u32) -> Result<HostLink> {
+        self.opened_wire()?.link(flow, destination_qp).map(HostLink::Wire)
+    }
+
+    fn wire_capacity(&self) -> u32 {
+        self.wire.get().map_or(0, |wire| wire.receive_capacity().try_into().unwrap_or(u32::MAX))
+    }
+
+    fn join_group(&self, group: IpAddr, interface: u32) -> Result<Claim> {
+        let _membership = self.opened_wire()?.join_group(group, interface)?;
+        Ok(Claim(Held::Group { _membership }))
+    }
+
+    fn route(&self, source: Option<IpAddr>, destination: IpAddr, interface: u32) -> Result<Route> {
+        self.network.route(source, destination, interface)
+    }
+
+    fn port_policy(&self) -> PortPolicy {
+        self.network.port_policy()
+    }
+
+    fn may_bind_privileged_ports(&self) -> bool {
+        self.network.may_bind_privileged_ports()
+    }
+
+    #[inline]
+    fn progress(&self, polling: bool) {
+        self.poll(polling);
+    }
+
+    fn expect_sleep(&self) {
+        self.hand_over();
+    }
+
+    fn spin(&self, done: impl FnMut() -> bool) -> bool {
+        self.poll_until(done)
+    }
+}
+
+#[inline]
+pub(crate) fn now() -> Instant {
+    let time = rustix::time::clock_gettime(ClockId::Monotonic);
+    Instant(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}

@@ -1,0 +1,100 @@
+//! Either kind of link, behind one type.
+
+use std::sync::Arc;
+
+use ferroce_engine::{Link, Parcel};
+use ferroce_transport::{Fault, Gather, Outlet};
+use ferroce_types::Mtu;
+use ferroce_wire::Header;
+
+use crate::Region;
+use crate::local::{LocalOutlet, Peer};
+use crate::udp::{WireLink, WireOutlet};
+
+/// A way to a process of this host, or to a queue pair of another.
+#[derive(Clone)]
+pub enum HostLink {
+    /// Through shared memory.
+    Local(Arc<Peer>),
+    /// Through UDP.
+    Wire(WireLink),
+}
+
+/// The sending end of a [`HostLink`].
+pub enum HostOutlet<'a> {
+    /// Through shared memory.
+    Local(LocalOutlet<'a>),
+    /// Through UDP.
+    Wire(WireOutlet<'a>),
+}
+
+impl Link<Region> for HostLink {
+    type Outlet<'a> = HostOutlet<'a>;
+
+    #[inline]
+    fn open(&self, source_qp: u32) -> HostOutlet<'_> {
+        match self {
+            Self::Local(peer) => HostOutlet::Local(peer.open(source_qp)),
+            Self::Wire(link) => HostOutlet::Wire(link.open()),
+        }
+    }
+
+    fn send_packet(&self, parcel: &Parcel<'_>) -> bool {
+        match self {
+            Self::Local(peer) => peer.send_packet(parcel),
+            Self::Wire(link) => link.send_packet(parcel),
+        }
+    }
+
+    fn bounce(&self, destination_qp: u32) {
+        if let Self::Local(peer) = self {
+            peer.bounce(destination_qp);
+        }
+    }
+
+    fn revoke(&self, source_qp: u32, key: Option<u32>) {
+        if let Self::Local(peer) = self {
+            peer.revoke(source_qp, key);
+        }
+    }
+
+    fn is_local(&self) -> bool {
+        matches!(self, Self::Local(_))
+    }
+
+    fn is_dead(&self) -> bool {
+        matches!(self, Self::Local(peer) if peer.is_dead())
+    }
+}
+
+impl Outlet<Region> for HostOutlet<'_> {
+    #[inline]
+    fn room(&mut self, wanted: u32) -> Option<u32> {
+        match self {
+            Self::Local(outlet) => outlet.room(wanted),
+            Self::Wire(outlet) => Outlet::<Region>::room(outlet, wanted),
+        }
+    }
+
+    #[inline]
+    fn room_to_lend(&mut self, wanted: u32) -> Option<u32> {
+        match self {
+            Self::Local(outlet) => outlet.room_to_lend(wanted),
+            Self::Wire(_) => self.room(wanted),
+        }
+    }
+
+    #[inline]
+    fn transmit(
+        &mut self,
+        header: &Header,
+        mtu: Mtu,
+        length: u32,
+        payload: impl Gather<Region>,
+    ) -> Result<(), Fault> {
+        match self {
+            Self::Local(outlet) => outlet.transmit(header, mtu, length, payload),
+            Self::Wire(outlet) => outlet.transmit(header, mtu, length, payload),
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Two rings of records in one shared segment, one each way.
+//!
+//! A record starts on a cache line, and never wraps. Its first word is a stamp, written last: the
+//! record's position mixed with the link's random salt. So the consumer polls the line that holds
+//! the data, and old payload cannot pass for a record.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use ferroce_types::Result;
+
+use super::segment::Segment;
+use crate::descriptor::Descriptor;
+
+pub const RING_BYTES: usize = 256 << 10;
+pub const LINE: usize = 64;
+const CONTROL_BYTES: usize = 4096;
+pub type Shared = Segment<{ CONTROL_BYTES + 2 * RING_BYTES }>;
+
+/// Where the salt lies. Each side's control words follow, apart enough not to share a prefetch.
+pub const SALT: usize = 0;
+const SIDE_BYTES: usize = 1024;
+/// How far a side has consumed its incoming ring.
+const CONSUMED: usize = 128;
+/// Set while a side pulls a loan, which takes long enough to look like sleep.
+const PULLING: usize = 136;
+/// A side's [`Wake`].
+const WAKE: usize = 256;
+/// Set while a side waits for room in its outgoing ring.
+const WANTS_ROOM: usize = 384;
+/// Set while a side is able to pull what the other lends.
+const BORROWS: usize = 512;
+/// Where a side has mapped the segment.
+const MAPPED_AT: usize = 520;
+
+/// For which records a side wants its doorbell rung, once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Wake {
+    /// For those that the program does not poll for: WRITEs, READs and atomics.
+    OneSided = 1,
+    Any = 2,
+}
+
+/// One side's view of the rings.
+#[derive(Debug)]
+pub struct Rings {
+    pub shared: Shared,
+    pub salt: u64,
+    /// The offsets of this side's and the peer's control words.
+    own: usize,
+    other: usize,
+    /// The offsets of the rings.
+    incoming: usize,
+    outgoing: usize,
+    /// Private copies of the positions, which count bytes and never wrap.
+    consumed: AtomicU64,
+    produced: AtomicU64,
+}
+
+impl Rings {
+    /// Makes the rings, and the file that the other side opens.
+    pub fn create(random: u64) -> Result<(Self, Descriptor)> {
+        let (shared, file) = Shared::create()?;
+        // With the top bit set, no stamp is the zero of fresh memory.
+        shared.word(SALT).store(random | 1 << 63, Ordering::Relaxed);
+        for side in [0, SIDE_BYTES] {
+            shared.word(side + WAKE).store(Wake::Any as u64, Ordering::Relaxed);
+        }
+        Ok((Self::new(shared, 0), file))
+    }
+
+    pub fn open(file: impl AsFd) -> Result<Self> {
+        Ok(Self::new(Shared::open(file)?, 1))
+    }
+
+    fn new(shared: Shared, side: usize) -> Self {
+        shared.word(side * SIDE_BYTES + MAPPED_AT).store(shared.address(), Ordering::Release);
+        Self {
+            salt: shared.word(SALT).load(Ordering::Relaxed),
+            own: side * SIDE_BYTES,
+            other: (1 - side) * SIDE_BYTES,
+            incoming: CONTROL_BYTES + side * RING_BYTES,
+            outgoing: CONTROL_BYTES + (1 - side) * RING_BYTES,
+            consumed: 0.into(),
+            produced: 0.into(),
+            shared,
+        }
+    }
+
+    #[inline]
+    pub fn consumed(&self) -> u64 {
+        self.consumed.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn produced(&self) -> u64 {
+        self.produced.load(Ordering::Relaxed)
+    }
+
+    /// The offset of the incoming record at `position`, if it has been published.
+    #[inline]
+    pub fn record_at(&self, position: u64) -> Option<usize> {
+        let offset = self.incoming + position as usize % RING_BYTES;
+        (self.shared.word(offset).load(Ordering::Acquire) == self.salt ^ position).then_some(offset)
+    }
+
+    #[inline]
+    pub fn has_record(&self) -> bool {
+        self.record_at(self.consumed()).is_some()
+    }
+
+    /// Gives the incoming ring back to the producer, up to `position`.
+    #[inline]
+    pub fn consume_to(&self, position: u64) {
+        self.consumed.store(position, Ordering::Relaxed);
+        self.shared.word(self.own + CONSUMED).store(position, Ordering::Release);
+    }
+
+    /// How far the peer says that it has consumed, brought within what is possible.
+    #[inline]
+    pub fn peer_consumed(&self) -> u64 {
+        let claimed = self.shared.word(self.other + CONSUMED).load(Ordering::Acquire);
+        let produced = self.produced();
+        claimed.clamp(produced.saturating_sub(RING_BYTES as u64), produced)
+    }
+
+    pub fn is_half_free(&self) -> bool {
+        self.produced().saturating_sub(self.peer_consumed()) <= RING_BYTES as u64 / 2
+    }
+
+    /// The offset of the outgoing record at `position`.
+    #[inline]
+    pub fn outgoing_offset(&self, position: u64) -> usize {
+        self.outgoing + position as usize % RING_BYTES
+    }
+
+    /// Publishes the record of `size` bytes that has been written at the producer's position.
+    #[inline]
+    pub fn publish(&self, size: usize) {
+        let position = self.produced();
+        self.shared
+            .word(self.outgoing_offset(position))
+            .store(self.salt ^ position, Ordering::Release);
+        self.produced.store(position + size as u64, Ordering::Relaxed);
+    }
+
+    /// Pairs with [`take_wake`](Self::take_wake): one of the two sides sees the other's store.
+    pub fn request_wake(&self, wake: Wake) {
+        let word = self.shared.word(self.own + WAKE);
+        if word.load(Ordering::Relaxed) < wake as u64 {
+            word.store(wake as u64, Ordering::Relaxed);
+        }
+        fence(Ordering::SeqCst);
+    }
+
+    /// Whether to ring the peer's doorbell for records just published.
+    #[inline]
+    pub fn take_wake(&self, one_sided: bool) -> bool {
+        fence(Ordering::SeqCst);
+        let word = self.shared.word(self.other + WAKE);
+        let needed = if one_sided { Wake::OneSided } else { Wake::Any };
+        word.load(Ordering::Relaxed) >= needed as u64 && word.swap(0, Ordering::Relaxed) != 0
+    }
+
+    /// Pairs with [`take_room_request`](Self::take_room_request), as the wakes do.
+    pub fn request_room(&self) {
+        self.shared.word(self.own + WANTS_ROOM).store(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+    }
+
+    /// Whether the peer waits to hear of the room just made.
+    #[inline]
+    pub fn take_room_request(&self) -> bool {
+        fence(Ordering::SeqCst);
+        let word = self.shared.word(self.other + WANTS_ROOM);
+        word.load(Ordering::Relaxed) != 0 && word.swap(0, Ordering::Relaxed) != 0
+    }
+
+    pub fn set_pulling(&self, pulling: bool) {
+        self.shared.word(self.own + PULLING).store(pulling.into(), Ordering::Relaxed);
+    }
+
+    pub fn peer_is_pulling(&self) -> bool {
+        self.shared.word(self.other + PULLING).load(Ordering::Relaxed) != 0
+    }
+
+    pub fn set_borrows(&self, borrows: bool) {
+        self.shared.word(self.own + BORROWS).store(borrows.into(), Ordering::Release);
+    }
+
+    #[inline]
+    pub fn peer_borrows(&self) -> bool {
+        self.shared.word(self.other + BORROWS).load(Ordering::Acquire) != 0
+    }
+
+    /// Where the peer says that it has mapped the segment.
+    pub fn peer_address(&self) -> u64 {
+        self.shared.word(self.other + MAPPED_AT).load(Ordering::Acquire)
+    }
+}

@@ -1,0 +1,141 @@
+//! Shared memory that another process can change at any time, but never shrink.
+
+use std::os::fd::AsFd;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+
+use ferroce_transport::{Fault, Piece};
+use ferroce_types::{Error, Result, ensure};
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+
+use crate::Region;
+use crate::descriptor::{Descriptor, fork_generation};
+
+/// A mapping of `SIZE` shared bytes. No reference into it is ever made, except to atomics.
+#[derive(Debug)]
+pub struct Segment<const SIZE: usize> {
+    base: NonNull<u8>,
+    generation: u32,
+}
+
+// SAFETY: the mapping belongs to no thread, and all access allows for concurrent change.
+unsafe impl<const SIZE: usize> Send for Segment<SIZE> {}
+// SAFETY: as above.
+unsafe impl<const SIZE: usize> Sync for Segment<SIZE> {}
+
+impl<const SIZE: usize> Segment<SIZE> {
+    /// Makes a segment of zeros, and the file by which to share it.
+    pub fn create() -> Result<(Self, Descriptor)> {
+        let failed = |error| Error::system("making shared memory", error);
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file =
+            Descriptor::open(|| rustix::fs::memfd_create(c"ferroce", flags)).map_err(failed)?;
+        rustix::fs::ftruncate(&file, SIZE as u64).map_err(failed)?;
+        let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+        rustix::fs::fcntl_add_seals(&file, seals).map_err(failed)?;
+        Ok((Self::open(&file)?, file))
+    }
+
+    /// Maps a file, unless touching it could ever raise SIGBUS.
+    pub fn open(file: impl AsFd) -> Result<Self> {
+        let failed = |error| Error::system("mapping shared memory", error);
+        let sealed =
+            rustix::fs::fcntl_get_seals(&file).map_err(failed)?.contains(SealFlags::SHRINK);
+        let ordinary = rustix::fs::fstatfs(&file).map_err(failed)?.f_type == libc::TMPFS_MAGIC;
+        let size = rustix::fs::fstat(&file).map_err(failed)?.st_size;
+        ensure!(
+            sealed && ordinary && size == SIZE as i64,
+            EPROTO,
+            "the shared memory is not sound"
+        );
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an unused address, and only that new mapping is advised.
+        let base = unsafe {
+            let base =
+                rustix::mm::mmap(std::ptr::null_mut(), SIZE, protection, MapFlags::SHARED, file, 0);
+            let base = base.map_err(failed)?;
+            let _ = rustix::mm::madvise(base, SIZE, Advice::LinuxDontFork);
+            NonNull::new_unchecked(base.cast())
+        };
+        Ok(Self { base, generation: fork_generation() })
+    }
+
+    /// Where it lies in this process.
+    pub fn address(&self) -> u64 {
+        self.base.addr().get() as u64
+    }
+
+    /// The word at `offset`, rounded down to a multiple of eight.
+    #[inline]
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: the word is aligned and within the mapping, which outlives the reference.
+        unsafe { AtomicU64::from_ptr(self.range(offset & !7, 8).cast()) }
+    }
+
+    /// Hints that the cache line at `offset` will soon be written.
+    #[inline]
+    pub fn prefetch_for_writing(&self, offset: usize) {
+        let line = self.base.as_ptr().wrapping_add(offset);
+        // SAFETY: a prefetch accesses nothing.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+        let _ = line;
+    }
+
+    /// Copies a piece of a payload to `offset`.
+    #[inline]
+    pub fn write(&self, offset: usize, piece: &Piece<'_, Region>) -> Result<(), Fault> {
+        let length = piece.length();
+        let into = self.range(offset, length);
+        // SAFETY: `into` is within the mapping, which no region or slice covers.
+        unsafe {
+            match piece {
+                Piece::Bytes(bytes) => into.copy_from_nonoverlapping(bytes.as_ptr(), length),
+                Piece::Memory { memory, offset, .. } => memory.read_raw(*offset, into, length)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills `into` from `offset`.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        // SAFETY: the source is within the mapping, and any bytes are valid.
+        unsafe {
+            self.range(offset, into.len()).copy_to_nonoverlapping(into.as_mut_ptr(), into.len())
+        }
+    }
+
+    /// Copies `length` bytes from `offset` to `at` in `region`.
+    #[inline]
+    pub fn copy_to(
+        &self,
+        offset: usize,
+        length: usize,
+        region: &Region,
+        at: u64,
+    ) -> Result<(), Fault> {
+        // SAFETY: the source is within the mapping, which no region covers.
+        unsafe { region.write_raw(at, self.range(offset, length), length) }
+    }
+
+    /// Callers check what the peer wrote before they come here, so a failure is a bug of ours.
+    #[inline]
+    fn range(&self, offset: usize, length: usize) -> *mut u8 {
+        assert!(offset <= SIZE && length <= SIZE - offset);
+        self.base.as_ptr().wrapping_add(offset)
+    }
+}
+
+impl<const SIZE: usize> Drop for Segment<SIZE> {
+    fn drop(&mut self) {
+        // A forked child never had the mapping, and may have something else there by now.
+        if self.generation == fork_generation() {
+            // SAFETY: it was mapped with this size, and no reference into it is left.
+            let _ = unsafe { rustix::mm::munmap(self.base.as_ptr().cast(), SIZE) };
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Tests of the local link, with both ends in one process.

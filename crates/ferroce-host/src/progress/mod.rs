@@ -1,0 +1,118 @@
+//! Who delivers what arrives: the program's threads while they poll, and else the progress thread.
+//!
+//! The progress thread is in one of two states.
+//!
+//! - **Asleep.** Every link is armed: a local peer rings the doorbell, and the UDP socket wakes it.
+//! - **Ticking.** The program is polling, so links stay unarmed and cost no system call. The thread
+//!   looks once a millisecond whether that is still so. A local sender does not wait for that: if it
+//!   polls for an answer and sees its records lie unread, it rings anyway.
+//!
+//! A program that arms a completion queue, or finds a channel empty, arms the links itself.
+
+mod alarm;
+mod poller;
+mod round;
+mod switchboard;
+mod thread;
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock, RwLockReadGuard};
+
+use ferroce_engine::Dispatch;
+use ferroce_types::{Error, Result};
+use rustix::event::EventfdFlags;
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use self::alarm::Alarm;
+pub use self::round::{Round, Watched, is_one_sided};
+pub use self::switchboard::Listener;
+use self::switchboard::Switchboard;
+use crate::Host;
+use crate::descriptor::Descriptor;
+use crate::local::Peer;
+use crate::udp::Wire;
+
+/// The tokens in the epoll set. The switchboard's come after these.
+const KICK: u64 = 0;
+const ALARM: u64 = 1;
+const NETWORK: u64 = 2;
+const WIRE: u64 = 3;
+
+/// What the progress thread and the program's threads share.
+pub struct Progress {
+    /// The program's polls since the progress thread last looked, up to a few.
+    polls: AtomicU32,
+    /// The local peers that polls look at. The others are armed, and join when they ring.
+    hot: RwLock<Vec<Arc<Peer>>>,
+    /// Whether polls look at the wire, which costs a system call.
+    wire_is_hot: AtomicBool,
+    wire_was_used: AtomicBool,
+    wire_is_armed: AtomicBool,
+    wire_dispatch: Mutex<Dispatch<Host>>,
+    /// Positive while one-sided requests tend to arrive when the program is not polling.
+    unattended: AtomicI32,
+    pub alarm: Alarm,
+    pub switchboard: Switchboard,
+    kick: Descriptor,
+    leaving: AtomicBool,
+    has_left: (Mutex<bool>, Condvar),
+}
+
+impl Progress {
+    pub fn new(network_monitor: BorrowedFd<'_>) -> Result<Self> {
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        let kick = Descriptor::open(|| rustix::event::eventfd(0, flags));
+        let kick = kick.map_err(|error| Error::system("making an event descriptor", error))?;
+        let (alarm, switchboard) = (Alarm::new()?, Switchboard::new()?);
+        switchboard.add(&kick, KICK, EventFlags::IN | EventFlags::ET)?;
+        switchboard.add(&alarm, ALARM, EventFlags::IN | EventFlags::ET)?;
+        switchboard.add(network_monitor, NETWORK, EventFlags::IN)?;
+        Ok(Self {
+            polls: 0.into(),
+            hot: RwLock::default(),
+            wire_is_hot: false.into(),
+            wire_was_used: false.into(),
+            wire_is_armed: false.into(),
+            wire_dispatch: Mutex::default(),
+            unattended: 0.into(),
+            alarm,
+            switchboard,
+            kick,
+            leaving: false.into(),
+            has_left: Default::default(),
+        })
+    }
+
+    /// Adds the wire's sockets to the epoll set, unarmed.
+    pub fn register_wire(&self, wire: &Wire) -> Result<()> {
+        wire.descriptors()
+            .try_for_each(|socket| self.switchboard.add(socket, WIRE, EventFlags::ONESHOT))
+    }
+
+    /// Has the next packet, or one that waits already, wake the progress thread.
+    pub fn watch_wire(&self, wire: &Wire) {
+        if !self.wire_is_armed.load(Ordering::Acquire)
+            && !self.wire_is_armed.swap(true, Ordering::AcqRel)
+        {
+            for socket in wire.descriptors() {
+                let flags = EventFlags::IN | EventFlags::ONESHOT;
+                if let Err(error) =
+                    epoll::modify(&self.switchboard, socket, EventData::new_u64(WIRE), flags)
+                {
+                    tracing::error!("the UDP socket cannot be watched: {error}");
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn hot(&self) -> RwLockReadGuard<'_, Vec<Arc<Peer>>> {
+        self.hot.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn kick(&self) {
+        // The counter is never read, and cannot fill up in a lifetime.
+        let _ = rustix::io::write(&self.kick, &1_u64.to_ne_bytes());
+    }
+}

@@ -1,0 +1,60 @@
+//! The process's engines, one for each network namespace that it has used.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ferroce_engine::{Engine, Platform};
+use ferroce_types::Result;
+
+use crate::descriptor::fork_generation;
+use crate::namespace::Namespace;
+use crate::{Host, init_logging, lock};
+
+type Engines = Mutex<Vec<&'static Arc<Engine<Host>>>>;
+
+/// A forked child takes the next list, since a thread of its parent may have held this one's lock.
+static ENGINES: [Engines; 64] = [const { Mutex::new(Vec::new()) }; 64];
+static ANY_STARTED: AtomicBool = AtomicBool::new(false);
+
+/// The engine of the calling thread's network namespace. The first call starts it, and it lasts
+/// as long as the process.
+pub fn engine() -> Result<Arc<Engine<Host>>> {
+    init_logging();
+    let namespace = Namespace::current_id()?;
+    let mut engines = lock(engines());
+    let known = engines.iter().copied().find(|engine| {
+        !engine.platform().is_inherited() && engine.platform().namespace().id() == namespace
+    });
+    let engine = match known {
+        Some(engine) => engine,
+        None => {
+            let engine = Host::start()?;
+            engines.push(engine);
+            ANY_STARTED.store(true, Ordering::Release);
+            engine
+        }
+    };
+    drop(engines);
+    engine.platform().follow_network();
+    Ok(Arc::clone(engine))
+}
+
+fn engines() -> &'static Engines {
+    &ENGINES[fork_generation() as usize % ENGINES.len()]
+}
+
+/// Runs after the program's own exit handlers, which may still use their connections.
+#[used]
+// SAFETY: the section holds pointers to functions that take no arguments.
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = {
+    extern "C" fn say_goodbye() {
+        if ANY_STARTED.load(Ordering::Acquire)
+            && let Ok(engines) = engines().try_lock()
+        {
+            let hosts = engines.iter().map(|engine| engine.platform());
+            hosts.filter(|host| !host.is_inherited()).for_each(Host::say_goodbye);
+        }
+    }
+    say_goodbye
+};

@@ -1,0 +1,61 @@
+//! The descriptor of an event channel.
+
+use std::io::IoSliceMut;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use ferroce_engine::Signal;
+use ferroce_types::{Error, Result};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+use rustix::fs::OFlags;
+use rustix::io::{Errno, ReadWriteFlags};
+
+use crate::descriptor::Descriptor;
+
+/// An eventfd that is readable while it is raised. The program chooses whether it blocks.
+#[derive(Debug)]
+pub struct EventSignal(Descriptor);
+
+impl EventSignal {
+    pub(crate) fn new() -> Result<Self> {
+        Descriptor::open(|| rustix::event::eventfd(0, EventfdFlags::CLOEXEC))
+            .map(Self)
+            .map_err(|error| Error::system("making an event descriptor", error))
+    }
+
+    fn poll(&self, timeout: Option<Duration>) -> rustix::io::Result<usize> {
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        rustix::event::poll(&mut [PollFd::new(&self.0, PollFlags::IN)], timeout.as_ref())
+    }
+}
+
+impl Signal for EventSignal {
+    fn raise(&self) {
+        // It fails only if the program has closed the descriptor, and then nobody is waiting.
+        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+    }
+
+    fn lower(&self) {
+        // A sleeper may have read it already, so this must not block.
+        let mut count = [0; 8];
+        let buffers = &mut [IoSliceMut::new(&mut count)];
+        let read = rustix::io::preadv2(&self.0, buffers, u64::MAX, ReadWriteFlags::NOWAIT);
+        if !matches!(read, Ok(_) | Err(Errno::AGAIN)) && self.poll(Some(Duration::ZERO)) == Ok(1) {
+            let _ = rustix::io::read(&self.0, &mut count);
+        }
+    }
+
+    fn is_blocking(&self) -> bool {
+        rustix::fs::fcntl_getfl(&self.0).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
+    }
+
+    fn wait(&self, timeout: Option<Duration>) -> Result<()> {
+        self.poll(timeout).map(drop).map_err(|error| Error::system("waiting for an event", error))
+    }
+}
+
+impl AsFd for EventSignal {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
