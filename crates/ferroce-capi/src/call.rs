@@ -41,9 +41,16 @@ pub fn void(body: impl FnOnce() -> Result<()>) {
 
 /// For functions with a convention of their own. A failure is logged and left in `errno`.
 #[inline(always)]
-pub fn run<T, F: FnOnce() -> Result<T>>(body: F) -> Result<T, Errno> {
+pub fn run<T>(body: impl FnOnce() -> Result<T>) -> Result<T, Errno> {
     static PREPARED: Once = Once::new();
+    let _uncancellable = Uncancellable::begin();
     PREPARED.call_once(prepare);
+    fast(body)
+}
+
+/// As [`run`], for the data path: it comes after other calls, and reaches no cancellation point.
+#[inline(always)]
+pub fn fast<T, F: FnOnce() -> Result<T>>(body: F) -> Result<T, Errno> {
     match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(value)) => Ok(value),
         Ok(Err(error)) => Err(report(type_name::<F>(), &error)),
@@ -51,7 +58,36 @@ pub fn run<T, F: FnOnce() -> Result<T>>(body: F) -> Result<T, Errno> {
     }
 }
 
+/// As [`code`], for the data path.
+#[inline(always)]
+pub fn fast_code(body: impl FnOnce() -> Result<()>) -> c_int {
+    fast(body).map_or_else(|errno| errno.0, |()| 0)
+}
+
+/// Holds `pthread_cancel` off, which would end the process if it struck under `catch_unwind`.
+struct Uncancellable(c_int);
+
+unsafe extern "C" {
+    safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
+}
+
+impl Uncancellable {
+    fn begin() -> Self {
+        const DISABLE: c_int = 1;
+        let mut before = 0;
+        pthread_setcancelstate(DISABLE, &mut before);
+        Self(before)
+    }
+}
+
+impl Drop for Uncancellable {
+    fn drop(&mut self) {
+        pthread_setcancelstate(self.0, &mut 0);
+    }
+}
+
 fn prepare() {
+    ferroce_host::init_logging();
     // The library has its own copy of std, so a Rust program's hook is not touched.
     #[cfg(not(test))]
     panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));

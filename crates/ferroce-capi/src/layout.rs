@@ -6,7 +6,7 @@
 /// `Default` gives all zeros, so every field must allow that.
 macro_rules! c_structs {
     (
-        header $header:literal;
+        header $($header:literal),+;
         $($(#[$meta:meta])* struct $name:ident {
             $($(#[$field_meta:meta])* $field:ident $(= $path:literal)?: $type:ty),* $(,)?
         })*
@@ -30,7 +30,7 @@ macro_rules! c_structs {
 
         #[test]
         fn layouts_match_the_header() {
-            $crate::layout::check($header, &[$((
+            $crate::layout::check(&[$($header),+], &[$((
                 stringify!($name),
                 size_of::<$name>(),
                 &[$((
@@ -50,7 +50,7 @@ type Layout<'a> = (&'a str, usize, &'a [(&'a str, usize, usize)]);
 
 /// Has the C compiler assert every size and offset.
 #[cfg(test)]
-pub fn check(header: &str, layouts: &[Layout<'_>]) {
+pub fn check(headers: &[&str], layouts: &[Layout<'_>]) {
     use std::io::Write;
     use std::process::{Command, Stdio};
 
@@ -71,7 +71,8 @@ pub fn check(header: &str, layouts: &[Layout<'_>]) {
             claims.push(format!("sizeof(((struct {name} *)0)->{field}) == {field_size}"));
         }
     }
-    let mut source = format!("#include <stddef.h>\n#include <{header}>\n");
+    let mut source = String::from("#include <stddef.h>\n");
+    source.extend(headers.iter().map(|header| format!("#include <{header}>\n")));
     source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")));
 
     let mut compiler = Command::new("cc")
@@ -80,5 +81,5 @@ pub fn check(header: &str, layouts: &[Layout<'_>]) {
         .spawn()
         .expect("cc runs");
     compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-    assert!(compiler.wait().unwrap().success(), "a layout differs from <{header}>");
+    assert!(compiler.wait().unwrap().success(), "a layout differs from {headers:?}");
 }

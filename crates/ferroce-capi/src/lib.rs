@@ -8,10 +8,13 @@
 //! - Declare its structs with [`layout::c_structs`], which tests them against the system's headers.
 //!
 //! Every function's safety contract is that of its manual page.
-#![allow(non_camel_case_types, dead_code, unused_imports)]
+#![allow(non_camel_case_types)]
 
 mod abi;
 mod call;
 mod layout;
 mod private;
 mod rsocket;
+mod sysfs;
+mod verbs;
+mod waiting;

@@ -28,7 +28,7 @@ unsupported! { code -> c_int, CAUSE:
     ibv_cmd_query_qp ibv_cmd_query_srq ibv_cmd_read_comp_cntr ibv_cmd_read_counters
     ibv_cmd_read_err_comp_cntr ibv_cmd_reg_dm_mr ibv_cmd_reg_dmabuf_mr ibv_cmd_reg_mr
     ibv_cmd_reg_mr_ex ibv_cmd_req_notify_cq ibv_cmd_rereg_mr ibv_cmd_resize_cq ibv_cmd_set_comp_cntr
-    ibv_cmd_set_err_comp_cntr
+    ibv_cmd_set_err_comp_cntr ibv_read_ibdev_sysfs_file
 }
 
 unsupported! { pointer -> *mut c_void, CAUSE:

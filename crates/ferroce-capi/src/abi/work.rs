@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use ferroce_types::Sge;
 
-use super::{ibv_ah, ibv_gid, ibv_mr, ibv_mw};
+use super::{ibv_ah, ibv_mr, ibv_mw};
 use crate::layout::c_structs;
 
 /// Where a send request goes. The opcode and the queue pair's type say which member is set.
@@ -97,14 +97,5 @@ c_structs! {
         slid: u16,
         sl: u8,
         dlid_path_bits: u8,
-    }
-
-    struct ibv_grh {
-        version_tclass_flow: u32,
-        paylen: u16,
-        next_hdr: u8,
-        hop_limit: u8,
-        sgid: ibv_gid,
-        dgid: ibv_gid,
     }
 }

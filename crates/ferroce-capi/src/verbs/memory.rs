@@ -1,0 +1,304 @@
+//! Memory regions and windows.
+
+use std::cell::RefCell;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::{io, ptr};
+
+use ferroce_engine::{MemoryRegion, MemoryWindow, WindowKind};
+use ferroce_host::{Host, Region};
+use ferroce_types::{Access, Error, Result, Sge, bail, ensure, error};
+
+use super::device_memory::Allocation;
+use super::domain::Pd;
+use super::object::{Object, array};
+use crate::abi::{ibv_mr, ibv_mw};
+use crate::call::{self, Required};
+
+/// An `ibv_mr`.
+pub type Mr = Object<ibv_mr, Registered>;
+/// An `ibv_mw`.
+pub type Mw = Object<ibv_mw, Arc<MemoryWindow<Host>>>;
+
+pub struct Registered {
+    /// Only re-registration changes it, during which the program leaves the region alone.
+    region: RefCell<Arc<MemoryRegion<Host>>>,
+    device_memory: Option<Arc<Allocation>>,
+}
+
+/// A range of the process, and what work requests call its start.
+pub struct Range {
+    pub start: *mut c_void,
+    pub length: usize,
+    pub address: u64,
+}
+
+pub fn access(flags: u32) -> Result<Access> {
+    // Hints such as relaxed ordering, which a device may ignore.
+    const OPTIONAL: u32 = 0x3ff << 20;
+    const FLUSH: u32 = 0b11 << 8;
+    ensure!(flags & FLUSH == 0, EOPNOTSUPP, "the device has no FLUSH operation");
+    Access::from_bits(flags & !OPTIONAL)
+        .ok_or_else(|| error!(EINVAL, "the access flags {flags:#x} have unknown bits"))
+}
+
+/// # Safety
+/// The range may be read and written, as `access` allows, until the region is destroyed.
+unsafe fn register(pd: &Pd, range: &Range, access: Access) -> Result<Arc<MemoryRegion<Host>>> {
+    // SAFETY: the caller's promise.
+    let memory = unsafe { Region::borrow(range.start.cast(), range.length, access) }?;
+    pd.domain.register(Arc::new(memory), range.address, access)
+}
+
+fn describe(pd: &Pd, region: &MemoryRegion<Host>, addr: *mut c_void, length: usize) -> ibv_mr {
+    let key = region.key();
+    ibv_mr {
+        context: pd.context,
+        pd: pd.public(),
+        addr,
+        length,
+        handle: key >> 8,
+        lkey: key,
+        rkey: key,
+    }
+}
+
+/// # Safety
+/// As for [`register`].
+pub unsafe fn publish(
+    pd: Option<&Pd>,
+    range: Range,
+    flags: u32,
+    device_memory: Option<Arc<Allocation>>,
+) -> Result<*mut Mr> {
+    let pd = pd.required("pd")?;
+    // SAFETY: the caller's promise.
+    let region = unsafe { register(pd, &range, access(flags)?) }?;
+    let shown = if device_memory.is_some() { ptr::null_mut() } else { range.start };
+    let public = describe(pd, &region, shown, range.length);
+    Ok(Mr::publish(public, Registered { region: region.into(), device_memory }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr(
+    pd: Option<&Pd>,
+    start: *mut c_void,
+    length: usize,
+    flags: u32,
+) -> *mut Mr {
+    // SAFETY: the program lends the memory.
+    call::pointer(|| unsafe {
+        publish(pd, Range { start, length, address: start as u64 }, flags, None)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr_iova2(
+    pd: Option<&Pd>,
+    start: *mut c_void,
+    length: usize,
+    address: u64,
+    flags: u32,
+) -> *mut Mr {
+    // SAFETY: the program lends the memory.
+    call::pointer(|| unsafe { publish(pd, Range { start, length, address }, flags, None) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr_iova(
+    pd: Option<&Pd>,
+    start: *mut c_void,
+    length: usize,
+    address: u64,
+    flags: u32,
+) -> *mut Mr {
+    // SAFETY: the contract is the same.
+    unsafe { ibv_reg_mr_iova2(pd, start, length, address, flags) }
+}
+
+/// The start of the struct that release 60 added.
+#[repr(C)]
+struct ibv_mr_init_attr {
+    length: usize,
+    access: u32,
+    comp_mask: u64,
+    iova: u64,
+    addr: *mut c_void,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr_ex(pd: Option<&Pd>, attr: Option<&ibv_mr_init_attr>) -> *mut Mr {
+    const IOVA: u64 = 1;
+    const ADDR: u64 = 1 << 1;
+    const BUF: u64 = 1 << 5;
+    call::pointer(|| {
+        let attr = attr.required("mr_init_attr")?;
+        let mask = attr.comp_mask;
+        ensure!(mask & !(IOVA | ADDR | BUF) == 0, EOPNOTSUPP, "only plain memory is supported");
+        ensure!(mask & ADDR != 0, EINVAL, "comp_mask lacks ADDR");
+        let address = if mask & IOVA != 0 { attr.iova } else { attr.addr as u64 };
+        // SAFETY: the program lends the memory.
+        unsafe {
+            publish(pd, Range { start: attr.addr, length: attr.length, address }, attr.access, None)
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_rereg_mr(
+    mr: Option<&Mr>,
+    changes: u32,
+    pd: Option<&Pd>,
+    start: *mut c_void,
+    length: usize,
+    flags: u32,
+) -> c_int {
+    const TRANSLATION: u32 = 1;
+    const PD: u32 = 1 << 1;
+    const ACCESS: u32 = 1 << 2;
+    const BAD_INPUT: c_int = -1;
+    const FAILED: c_int = -4;
+    let mut failure = BAD_INPUT;
+    let outcome = call::run(|| {
+        let mr = mr.required("mr")?;
+        ensure!(changes & !(TRANSLATION | PD | ACCESS) == 0, EINVAL, "flags has unknown bits");
+        ensure!(flags == 0 || changes & ACCESS != 0, EINVAL, "access needs CHANGE_ACCESS");
+        ensure!(mr.device_memory.is_none(), EINVAL, "the region is on device memory");
+        let mut region = mr.region.borrow_mut();
+        // SAFETY: nobody else uses the region now, and its domain outlives it.
+        let (public, old_pd) = unsafe { (&mut *mr.public(), Pd::of((*mr.public()).pd)) };
+        let pd = if changes & PD != 0 { pd } else { old_pd }.required("pd")?;
+        let access = if changes & ACCESS != 0 { access(flags)? } else { region.access() };
+        let range = if changes & TRANSLATION != 0 {
+            ensure!(!start.is_null() && length > 0, EINVAL, "the new range is empty");
+            Range { start, length, address: start as u64 }
+        } else {
+            Range { start: public.addr, length: public.length, address: region.address() }
+        };
+
+        failure = FAILED;
+        // SAFETY: the program lends the memory.
+        let new = unsafe { register(pd, &range, access) }?;
+        if let Err(error) = region.destroy() {
+            return new.destroy().and(Err(error));
+        }
+        *public = describe(pd, &new, range.start, range.length);
+        *region = new;
+        Ok(0)
+    });
+    outcome.unwrap_or(failure)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_dereg_mr(mr: *mut Mr) -> c_int {
+    // SAFETY: the program gives it up.
+    call::code(|| unsafe { Mr::destroy(mr, "mr", |mr| mr.region.borrow().destroy()) })
+}
+
+/// The device reaches memory as the program does, so all that prefetching can do is fault pages in.
+pub unsafe extern "C" fn ibv_advise_mr(
+    pd: Option<&Pd>,
+    advice: u32,
+    flags: u32,
+    list: *const Sge,
+    count: u32,
+) -> c_int {
+    const FLUSH: u32 = 1;
+    call::code(|| {
+        pd.required("pd")?.domain.context().check_usable()?;
+        ensure!(flags & !FLUSH == 0, EINVAL, "flags has unknown bits");
+        let populate = match advice {
+            0 => libc::MADV_POPULATE_READ,
+            1 => libc::MADV_POPULATE_WRITE,
+            2 => return Ok(()),
+            _ => bail!(EOPNOTSUPP, "advice {advice} is unknown"),
+        };
+        // SAFETY: the program passes that many entries. Populating changes no byte, and the kernel
+        // checks the range.
+        unsafe {
+            let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            for sge in array(list, count as usize, "sg_list")? {
+                let lead = sge.address as usize % page;
+                libc::madvise(
+                    (sge.address as usize - lead) as _,
+                    lead + sge.length as usize,
+                    populate,
+                );
+            }
+        }
+        Ok(())
+    })
+}
+
+/// An `ibv_buf`: memory that suits the device, as any does.
+struct Buffer {
+    start: *mut c_void,
+    size: usize,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_alloc_buf(
+    pd: Option<&Pd>,
+    size: usize,
+    buffer: Option<&mut *mut Buffer>,
+) -> *mut c_void {
+    call::pointer(|| {
+        let (_, buffer) = (pd.required("pd")?, buffer.required("buf")?);
+        let (rights, kind) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: the kernel picks an unused place.
+        let start = unsafe { libc::mmap(ptr::null_mut(), size, rights, kind, -1, 0) };
+        if start == libc::MAP_FAILED {
+            return Err(Error::system(
+                format_args!("mapping {size} bytes"),
+                io::Error::last_os_error(),
+            ));
+        }
+        *buffer = Box::into_raw(Box::new(Buffer { start, size }));
+        Ok(start)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_free_buf(buffer: Option<Box<Buffer>>) {
+    if let Some(buffer) = buffer {
+        // SAFETY: the program gives up the mapping.
+        unsafe { libc::munmap(buffer.start, buffer.size) };
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_buf_mr(
+    pd: Option<&Pd>,
+    buffer: Option<&Buffer>,
+    start: *mut c_void,
+    length: usize,
+    flags: u32,
+) -> *mut Mr {
+    call::pointer(|| {
+        let buffer = buffer.required("buf")?;
+        let room = buffer.size.checked_sub(start.addr().wrapping_sub(buffer.start.addr()));
+        ensure!(room >= Some(length), EINVAL, "the range is outside the buffer");
+        // SAFETY: the program lends the memory.
+        unsafe { publish(pd, Range { start, length, address: start as u64 }, flags, None) }
+    })
+}
+
+pub extern "C" fn ibv_alloc_mw(pd: Option<&Pd>, kind: u32) -> *mut Mw {
+    call::pointer(|| {
+        let pd = pd.required("pd")?;
+        let window = pd.domain.allocate_window(match kind {
+            1 => WindowKind::Type1,
+            2 => WindowKind::Type2,
+            _ => bail!(EINVAL, "there is no window type {kind}"),
+        })?;
+        let rkey = window.key();
+        let public = ibv_mw { context: pd.context, pd: pd.public(), rkey, handle: rkey >> 8, kind };
+        Ok(Mw::publish(public, window))
+    })
+}
+
+pub unsafe extern "C" fn ibv_dealloc_mw(mw: *mut Mw) -> c_int {
+    // SAFETY: the program gives it up.
+    call::code(|| unsafe { Mw::destroy(mw, "mw", |mw| MemoryWindow::destroy(mw)) })
+}

@@ -1,0 +1,25 @@
+//! The `ibv_*` functions of libibverbs, and the tables behind its inline functions.
+
+mod address;
+mod completion_queue;
+mod context;
+mod device;
+mod device_memory;
+mod domain;
+mod events;
+mod extended_polling;
+mod extended_posting;
+pub mod facts;
+mod handles;
+mod kernel_structs;
+mod memory;
+pub mod names;
+mod object;
+mod posting;
+mod queries;
+mod queue_pair;
+mod shared_queue;
+mod unsupported;
+
+pub use context::{ibv_close_device, open};
+pub use handles::*;

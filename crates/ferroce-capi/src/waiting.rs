@@ -1,0 +1,86 @@
+//! Waits that behave as `read` on one of the kernel's event descriptors does: the thread can be
+//! cancelled, and a signal ends the wait unless its handler asks for a restart.
+
+use std::ffi::c_int;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+use std::{io, mem, ptr};
+
+use ferroce_engine::{EventQueue, Signal};
+use ferroce_host::Host;
+use ferroce_types::{Errno, Result, ensure};
+
+use crate::call;
+
+unsafe extern "C-unwind" {
+    /// Cancellation unwinds out of it.
+    fn poll(descriptors: &mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int;
+}
+
+/// Runs `attempt` until it gives something, sleeping on the descriptor that it gives otherwise.
+///
+/// Call it from an `extern "C-unwind"` function, outside [`call`]'s functions, with nothing to drop.
+pub fn until<T>(attempt: impl FnOnce() -> Result<Attempt<T>> + Copy) -> Result<T, Errno> {
+    loop {
+        let fd = match call::run(attempt)? {
+            Attempt::Done(value) => return Ok(value),
+            Attempt::SleepOn(descriptor) => descriptor,
+        };
+        // SAFETY: it points to one entry.
+        if unsafe { poll(&mut libc::pollfd { fd, events: libc::POLLIN, revents: 0 }, 1, -1) } < 0 {
+            let errno = io::Error::last_os_error().raw_os_error().map_or(Errno::EIO, Errno);
+            if errno != Errno::EINTR || !handlers_restart() {
+                call::set_errno(errno);
+                return Err(errno);
+            }
+        }
+    }
+}
+
+/// What came of looking for an event.
+pub enum Attempt<T> {
+    Done(T),
+    SleepOn(c_int),
+}
+
+impl<T> Attempt<T> {
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Attempt<U> {
+        match self {
+            Self::Done(value) => Attempt::Done(convert(value)),
+            Self::SleepOn(descriptor) => Attempt::SleepOn(descriptor),
+        }
+    }
+}
+
+/// The queue's next event, if it has one or gets one within a short spin.
+pub fn look<T>(queue: &EventQueue<Host, T>) -> Result<Attempt<T>> {
+    queue.engine().check_process()?;
+    if let Some(event) = queue.try_pop() {
+        return Ok(Attempt::Done(event));
+    }
+    let blocking = queue.signal().is_blocking();
+    if let Some(event) = queue.pop_timeout(Some(Duration::from_nanos(blocking.into())))? {
+        return Ok(Attempt::Done(event));
+    }
+    ensure!(blocking, EAGAIN, "no event is waiting");
+    Ok(Attempt::SleepOn(queue.signal().as_fd().as_raw_fd()))
+}
+
+/// Whether every signal that can have interrupted this thread has `SA_RESTART`. `poll` does not say
+/// which one did.
+fn handlers_restart() -> bool {
+    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+    const FAULTS: [c_int; 7] = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
+    // SAFETY: the calls only read the thread's settings into plain structs.
+    unsafe {
+        let (mut blocked, mut action): (libc::sigset_t, libc::sigaction) = mem::zeroed();
+        libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), &mut blocked);
+        (1..=libc::SIGRTMAX()).filter(|signal| !FAULTS.contains(signal)).all(|signal| {
+            libc::sigismember(&blocked, signal) == 1
+                || libc::sigaction(signal, ptr::null(), &mut action) != 0
+                || action.sa_flags & libc::SA_RESTART != 0
+                || (action.sa_sigaction <= libc::SIG_IGN
+                    && action.sa_flags & libc::SA_RESETHAND == 0)
+        })
+    }
+}
