@@ -151,8 +151,8 @@ impl<P: Platform> Engine<P> {
         let blocks = self.blocks.take_dead();
         if !blocks.is_empty() {
             self.all_queue_pairs().iter().for_each(|qp| qp.check_link());
-            self.cm.handle_peer_death(self, &blocks);
         }
+        self.cm.handle_peer_death(self, &blocks);
     }
 
     /// Lets a queue pair go on that found its link full.

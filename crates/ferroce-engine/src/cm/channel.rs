@@ -124,11 +124,7 @@ impl<P: Platform> Channel<P> {
         events
     }
 
-    fn read(
-        &self,
-        queued: Queued<P>,
-        prepare: &mut impl FnMut(&Id<P>),
-    ) -> Option<Event<P>> {
+    fn read(&self, queued: Queued<P>, prepare: &mut impl FnMut(&Id<P>)) -> Option<Event<P>> {
         self.account_for(std::slice::from_ref(&queued));
         Event::read(queued, prepare)
     }

@@ -6,10 +6,10 @@ use ferroce_cm::EventDetail;
 use ferroce_types::cm::EventKind;
 use ferroce_types::{Error, Result};
 
+use super::Id;
 use super::channel::Queued;
 use super::id::Entry;
 use super::world::World;
-use super::Id;
 use crate::{Platform, lock};
 
 /// Something that happened to an id (`rdma_cm_event`).

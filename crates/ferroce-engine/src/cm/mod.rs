@@ -99,8 +99,8 @@ impl<P: Platform> Manager<P> {
 
     pub fn handle_peer_death(&self, engine: &Arc<Engine<P>>, blocks: &[u16]) {
         lock(&self.0).run(engine, |mut session| {
-            session.world.router.forget_dead_links();
-            session.machine.handle_peer_death(&mut session.world, blocks);
+            let aliases = session.world.router.forget_dead_links();
+            session.machine.handle_peer_death(&mut session.world, &[blocks, &aliases].concat());
         });
     }
 

@@ -3,6 +3,7 @@
 //! A process takes its name first and then reads the others', so of two that conflict at least one
 //! sees the other. Nobody ever has to answer.
 
+use std::cell::Cell;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -21,11 +22,14 @@ const LARGEST_BLOCK: u32 = 1024;
 const ATTEMPTS: usize = 16;
 /// Keeps a flood of hopeless requests from causing a survey each.
 const SURVEY_LIFETIME: Duration = Duration::from_millis(10);
+/// How long an answer from the system is used, so that a connection costs no system call.
+const ANSWER_LIFETIME: Duration = Duration::from_millis(1);
 
 pub struct Ports<P: Platform> {
     bindings: FxHashMap<Binding, (String, P::Claim)>,
     blocks: Vec<Block<P>>,
     surveys: FxHashMap<PortSpace, (Instant, Survey)>,
+    ipv6_only: Cell<(Instant, bool)>,
 }
 
 struct Block<P: Platform> {
@@ -34,6 +38,7 @@ struct Block<P: Platform> {
     claim: P::Claim,
     /// Its ports that other processes have asked for by number.
     taken: Vec<u16>,
+    next_check: Instant,
 }
 
 /// What the other processes hold in one port space.
@@ -45,7 +50,12 @@ struct Survey {
 
 impl<P: Platform> Default for Ports<P> {
     fn default() -> Self {
-        Self { bindings: FxHashMap::default(), blocks: Vec::new(), surveys: FxHashMap::default() }
+        Self {
+            bindings: FxHashMap::default(),
+            blocks: Vec::new(),
+            surveys: FxHashMap::default(),
+            ipv6_only: Cell::default(),
+        }
     }
 }
 
@@ -99,7 +109,8 @@ impl<P: Platform> Ports<P> {
                 && !others.blocks.iter().any(|other| overlap(other, &ports))
             {
                 let taken = others.bound_among(&ports);
-                self.blocks.push(Block { space, ports: ports.clone(), claim, taken });
+                let next_check = platform.now() + ANSWER_LIFETIME;
+                self.blocks.push(Block { space, ports: ports.clone(), claim, taken, next_check });
                 return Ok(Some(ports));
             }
         }
@@ -114,12 +125,25 @@ impl<P: Platform> Ports<P> {
     pub fn is_taken(&mut self, platform: &P, space: PortSpace, port: u16) -> bool {
         let holds = |block: &Block<P>| block.space == space && block.ports.contains(&port);
         let Some(index) = self.blocks.iter().position(holds) else { return false };
-        if platform.was_sought(&self.blocks[index].claim)
-            && let Ok(survey) = self.survey(platform, space, "")
-        {
-            self.blocks[index].taken = survey.bound_among(&self.blocks[index].ports);
+        let now = platform.now();
+        if self.blocks[index].next_check <= now {
+            self.blocks[index].next_check = now + ANSWER_LIFETIME;
+            if platform.was_sought(&self.blocks[index].claim)
+                && let Ok(survey) = self.survey(platform, space, "")
+            {
+                self.blocks[index].taken = survey.bound_among(&self.blocks[index].ports);
+            }
         }
         self.blocks[index].taken.contains(&port)
+    }
+
+    /// Whether IPv6 bindings leave IPv4 alone unless told otherwise.
+    pub fn ipv6_only(&self, platform: &P) -> bool {
+        let now = platform.now();
+        if self.ipv6_only.get().0 <= now {
+            self.ipv6_only.set((now + ANSWER_LIFETIME, platform.port_policy().ipv6_only));
+        }
+        self.ipv6_only.get().1
     }
 
     /// Whether this process has a listener for `service`.

@@ -20,12 +20,24 @@ use crate::{Engine, Flow, Link, Origin, Parcel, Platform};
 const OWNER_LIFETIME: Duration = Duration::from_secs(1);
 const OWNERS: usize = 1024;
 const RELAYED_REQUESTS: usize = 256;
+/// Numbers from here up are no process's blocks.
+const FIRST_ALIAS: u16 = 1 << 12;
 
 pub struct Router<P: Platform> {
-    /// The process that was last seen to listen for a service, and until when to believe it.
-    owners: FxHashMap<Service, (P::Link, Instant)>,
+    owners: FxHashMap<Service, Owner<P>>,
+    /// The latest owners' aliases, newest last.
+    aliases: VecDeque<(u16, P::Link)>,
+    next_alias: u16,
     /// The latest requests that were handed on, newest last.
     relayed: VecDeque<Relayed<P>>,
+}
+
+/// The process that was last seen to listen for a service.
+struct Owner<P: Platform> {
+    link: P::Link,
+    expiry: Instant,
+    /// Stands in for its block, which only its answer shows, so that its death ends the wait.
+    alias: u16,
 }
 
 struct Relayed<P: Platform> {
@@ -36,17 +48,23 @@ struct Relayed<P: Platform> {
 
 impl<P: Platform> Default for Router<P> {
     fn default() -> Self {
-        Self { owners: FxHashMap::default(), relayed: VecDeque::new() }
+        Self {
+            owners: FxHashMap::default(),
+            aliases: VecDeque::new(),
+            next_alias: FIRST_ALIAS,
+            relayed: VecDeque::new(),
+        }
     }
 }
 
 impl<P: Platform> Router<P> {
+    /// For a request to another local process, returns that one's alias.
     pub fn send(
         &mut self,
         engine: &Arc<Engine<P>>,
         ports: &Ports<P>,
         outgoing: &Outgoing<'_>,
-    ) -> Result<()> {
+    ) -> Result<Option<u16>> {
         let envelope = &outgoing.envelope;
         let flow = Flow {
             source: envelope.source,
@@ -57,15 +75,17 @@ impl<P: Platform> Router<P> {
             traffic_class: envelope.traffic_class,
         };
         if !outgoing.local {
-            return engine.send_management(&flow, outgoing.mad, None);
+            return engine.send_management(&flow, outgoing.mad, None).map(|()| None);
         }
-        let link = match self.other_owner(engine, ports, outgoing.recipient, &flow, false)? {
-            Some(link) => link,
-            None => engine
-                .block_link(engine.first_block()?)?
-                .ok_or_else(|| error!(EIO, "this process has no link to itself"))?,
-        };
-        engine.send_management(&flow, outgoing.mad, Some(&link))
+        let (link, alias) =
+            match self.other_owner(engine, ports, outgoing.recipient, &flow, false)? {
+                Some(owner) => owner,
+                None => {
+                    let own = engine.block_link(engine.first_block()?)?;
+                    (own.ok_or_else(|| error!(EIO, "this process has no link to itself"))?, None)
+                }
+            };
+        engine.send_management(&flow, outgoing.mad, Some(&link)).map(|()| alias)
     }
 
     /// Relays a MAD that is for another process. Returns whether it was.
@@ -95,7 +115,7 @@ impl<P: Platform> Router<P> {
         // Unless it comes straight from the wire, somebody's belief has just proved wrong.
         let afresh = parcel.origin != Origin::Wire;
         let link = match self.other_owner(engine, ports, recipient, parcel.flow, afresh) {
-            Ok(Some(link)) => link,
+            Ok(Some((link, _))) => link,
             Ok(None) => return false,
             Err(error) => {
                 // Refusing it here could end a connection that a retry would make.
@@ -113,12 +133,20 @@ impl<P: Platform> Router<P> {
         true
     }
 
-    pub fn forget_dead_links(&mut self) {
-        self.owners.retain(|_, (link, _)| !link.is_dead());
+    /// Returns the aliases of the processes that have ended.
+    pub fn forget_dead_links(&mut self) -> Vec<u16> {
+        self.owners.retain(|_, owner| !owner.link.is_dead());
         self.relayed.retain(|relayed| !relayed.link.is_dead());
+        let mut ended = Vec::new();
+        self.aliases.retain(|(alias, link)| {
+            let dead = link.is_dead();
+            ended.extend(dead.then_some(*alias));
+            !dead
+        });
+        ended
     }
 
-    /// The link to the recipient, unless that is this process or nobody.
+    /// The link to the recipient, and a listener's alias. `None` for this process or nobody.
     fn other_owner(
         &mut self,
         engine: &Arc<Engine<P>>,
@@ -126,49 +154,50 @@ impl<P: Platform> Router<P> {
         recipient: Recipient,
         flow: &Flow,
         afresh: bool,
-    ) -> Result<Option<P::Link>> {
-        match recipient {
+    ) -> Result<Option<(P::Link, Option<u16>)>> {
+        let link = match recipient {
             Recipient::Service { space, port, destination, .. } => {
                 let service = Service { space, port, destination, interface: flow.interface };
                 if ports.serves(service) {
                     return Ok(None);
                 }
-                self.listener(engine.platform(), service, afresh)
+                self.find_owner(engine.platform(), service, afresh)?;
+                let owner = self.owners.get(&service);
+                return Ok(owner.map(|owner| (owner.link.clone(), Some(owner.alias))));
             }
             Recipient::Communication(id) => match (id >> 20) as u16 {
-                block if engine.owns_block(block) => Ok(None),
-                block => engine.block_link(block),
+                block if engine.owns_block(block) => None,
+                block => engine.block_link(block)?,
             },
-            Recipient::HolderOfRequest { sender } => Ok(self.holder(flow.source, sender).cloned()),
-            Recipient::Anyone => Ok(None),
-        }
+            Recipient::HolderOfRequest { sender } => self.holder(flow.source, sender).cloned(),
+            Recipient::Anyone => None,
+        };
+        Ok(link.map(|link| (link, None)))
     }
 
-    fn listener(
-        &mut self,
-        platform: &P,
-        service: Service,
-        afresh: bool,
-    ) -> Result<Option<P::Link>> {
+    /// Brings the record of who listens for `service` up to date.
+    fn find_owner(&mut self, platform: &P, service: Service, afresh: bool) -> Result<()> {
         let now = platform.now();
-        if let Some((link, expiry)) = self.owners.get(&service)
-            && !afresh
-            && now < *expiry
-            && !link.is_dead()
-        {
-            return Ok(Some(link.clone()));
+        let credible = |owner: &Owner<P>| now < owner.expiry && !owner.link.is_dead();
+        if !afresh && self.owners.get(&service).is_some_and(credible) {
+            return Ok(());
         }
         self.owners.remove(&service);
         for listener in service.listeners() {
-            if let Some(link) = platform.local_link(&names::binding(&listener, 0))? {
-                if self.owners.len() == OWNERS {
-                    self.owners.clear();
-                }
-                self.owners.insert(service, (link.clone(), now + OWNER_LIFETIME));
-                return Ok(Some(link));
+            let Some(link) = platform.local_link(&names::binding(&listener, 0))? else { continue };
+            if self.owners.len() == OWNERS {
+                self.owners.clear();
             }
+            if self.aliases.len() == OWNERS {
+                self.aliases.pop_front();
+            }
+            let alias = self.next_alias;
+            self.next_alias = alias.checked_add(1).unwrap_or(FIRST_ALIAS);
+            self.aliases.push_back((alias, link.clone()));
+            self.owners.insert(service, Owner { link, expiry: now + OWNER_LIFETIME, alias });
+            break;
         }
-        Ok(None)
+        Ok(())
     }
 
     /// Where this process relayed a request.

@@ -57,7 +57,7 @@ impl<P: Platform> Environment for World<'_, P> {
     }
 
     fn ipv6_only(&self) -> bool {
-        self.engine.platform().port_policy().ipv6_only
+        self.ports.ipv6_only(self.engine.platform())
     }
 
     fn may_bind_privileged_ports(&self) -> bool {
@@ -96,9 +96,9 @@ impl<P: Platform> Environment for World<'_, P> {
     }
 
     fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16> {
-        if let Err(error) = self.router.send(self.engine, self.ports, outgoing) {
+        self.router.send(self.engine, self.ports, outgoing).unwrap_or_else(|error| {
             tracing::warn!("lost a MAD to {}: {error}", outgoing.envelope.destination);
-        }
-        None
+            None
+        })
     }
 }
