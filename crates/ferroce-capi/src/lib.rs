@@ -14,6 +14,7 @@ mod abi;
 mod call;
 mod layout;
 mod private;
+mod rdmacm;
 mod rsocket;
 mod sysfs;
 mod verbs;

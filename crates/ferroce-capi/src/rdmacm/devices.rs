@@ -1,0 +1,138 @@
+//! The context that the ids of one device share.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ferroce_engine::{Device, Engine};
+use ferroce_host::Host;
+use ferroce_types::{Result, ensure};
+
+use super::{lock, made};
+use crate::abi::{ibv_context, ibv_pd, ibv_xrcd, ibv_xrcd_init_attr};
+use crate::{call, verbs};
+
+/// The process's shared contexts. Each stays open until its device is gone and nothing uses it.
+struct Registry {
+    /// Tells whether this is a forked child's copy, whose lock may be taken for ever.
+    witness: Arc<Engine<Host>>,
+    open: Mutex<Vec<Arc<SharedDevice>>>,
+}
+
+impl Registry {
+    fn get(engine: &Arc<Engine<Host>>) -> &'static Self {
+        static CURRENT: AtomicPtr<Registry> = AtomicPtr::new(ptr::null_mut());
+        loop {
+            let known = CURRENT.load(Ordering::Acquire);
+            // SAFETY: no registry is ever freed.
+            if let Some(registry) = unsafe { known.as_ref() }
+                && registry.witness.check_process().is_ok()
+            {
+                return registry;
+            }
+            let new =
+                Box::leak(Box::new(Self { witness: Arc::clone(engine), open: Mutex::default() }));
+            let _ = CURRENT.compare_exchange(known, new, Ordering::AcqRel, Ordering::Acquire);
+        }
+    }
+}
+
+pub struct SharedDevice {
+    device: Arc<Device>,
+    pub context: *mut ibv_context,
+    /// For the queues of programs that name no protection domain.
+    pub domain: *mut ibv_pd,
+    xrc_domain: Mutex<*mut ibv_xrcd>,
+}
+
+// SAFETY: verbs objects may be used from any thread.
+unsafe impl Send for SharedDevice {}
+// SAFETY: as above.
+unsafe impl Sync for SharedDevice {}
+
+impl SharedDevice {
+    pub fn get(engine: &Arc<Engine<Host>>, device: &Arc<Device>) -> Result<Arc<Self>> {
+        engine.check_process()?;
+        let mut open = lock(&Registry::get(engine).open);
+        if let Some(shared) = open.iter().find(|shared| Arc::ptr_eq(&shared.device, device)) {
+            return Ok(Arc::clone(shared));
+        }
+        open.retain(|shared| !shared.device.is_removed());
+        let mut shared = Self {
+            device: Arc::clone(device),
+            context: verbs::open(engine, device)?,
+            domain: ptr::null_mut(),
+            xrc_domain: Mutex::new(ptr::null_mut()),
+        };
+        // SAFETY: the context is open.
+        shared.domain = made("protection domain", unsafe { verbs::ibv_alloc_pd(shared.context) })?;
+        let shared = Arc::new(shared);
+        open.push(Arc::clone(&shared));
+        Ok(shared)
+    }
+
+    /// The XRC domain for programs that name none.
+    pub fn xrc_domain(&self) -> Result<*mut ibv_xrcd> {
+        const FD_AND_FLAGS: u32 = 0b11;
+        let mut domain = lock(&self.xrc_domain);
+        if domain.is_null() {
+            let attr =
+                ibv_xrcd_init_attr { comp_mask: FD_AND_FLAGS, fd: -1, oflags: libc::O_CREAT };
+            // SAFETY: the context is open.
+            *domain = made("XRC domain", unsafe { verbs::open_xrcd(self.context, &attr) })?;
+        }
+        Ok(*domain)
+    }
+}
+
+impl Drop for SharedDevice {
+    fn drop(&mut self) {
+        let xrc_domain = *lock(&self.xrc_domain);
+        // SAFETY: these objects are ours, and no id or list of devices refers to them.
+        unsafe {
+            if !xrc_domain.is_null() {
+                verbs::close_xrcd(xrc_domain);
+            }
+            if !self.domain.is_null() {
+                verbs::ibv_dealloc_pd(self.domain);
+            }
+            verbs::ibv_close_device(self.context);
+        }
+    }
+}
+
+/// The list is the contexts, a null, and then the references that keep them open.
+#[unsafe(no_mangle)]
+extern "C" fn rdma_get_devices(count: Option<&Cell<c_int>>) -> *mut *mut ibv_context {
+    count.inspect(|count| count.set(0));
+    call::pointer(|| {
+        let engine = ferroce_host::engine()?;
+        let devices = engine.devices();
+        ensure!(!devices.is_empty(), ENODEV, "no network interface is up");
+        let shared = devices.iter().map(|device| SharedDevice::get(&engine, device));
+        let shared = shared.collect::<Result<Vec<_>>>()?;
+        let mut list: Vec<_> = shared.iter().map(|shared| shared.context).collect();
+        list.push(ptr::null_mut());
+        list.extend(shared.into_iter().map(|shared| Arc::into_raw(shared).cast_mut().cast()));
+        count.inspect(|count| count.set(devices.len() as c_int));
+        Ok(Box::into_raw(list.into_boxed_slice()).cast())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rdma_free_devices(list: *mut *mut ibv_context) {
+    call::void(|| {
+        ensure!(!list.is_null(), EINVAL, "the list is null");
+        // SAFETY: it is a list that `rdma_get_devices` made, which the program gives up.
+        unsafe {
+            let count = (0..).take_while(|&index| !(*list.add(index)).is_null()).count();
+            let list = Box::from_raw(ptr::slice_from_raw_parts_mut(list, 2 * count + 1));
+            for &shared in &list[count + 1..] {
+                drop(Arc::from_raw(shared.cast::<SharedDevice>()));
+            }
+        }
+        Ok(())
+    });
+}
