@@ -20,13 +20,19 @@ pub struct Linux {
 impl Linux {
     /// Waits for the turn, which includes [`reserve_cores`].
     pub fn shared() -> Self {
+        Self::with_processors(1)
+    }
+
+    /// As [`Self::shared`]; `count` matters only to the call that boots the guest.
+    pub fn with_processors(count: u32) -> Self {
         static LAB: OnceLock<Janitor> = OnceLock::new();
         let turn = reserve_cores();
         let script = repository().join("scripts/linux-peer").display().to_string();
         let lab = format!("ferroce-tests-{}", process::id());
         LAB.get_or_init(|| {
             let (up, down) = (r#""$1" up "$2""#, r#""$1" down "$2""#);
-            Janitor::start(&["PEER_LIFETIME=5400"], up, down, &[&script, &lab])
+            let settings = ["PEER_LIFETIME=5400", &format!("PEER_CPUS={count}")];
+            Janitor::start(&settings, up, down, &[&script, &lab])
         });
         let (host, guest) = Host::in_lab(&script, &lab);
         Self { host, guest, _turn: turn }

@@ -1,5 +1,8 @@
 //! Tests of the whole product. They are one binary so that it links, and the guest boots, once.
 
+mod command;
 mod data_path;
 mod differential;
 mod harness;
+mod programs;
+mod wire;

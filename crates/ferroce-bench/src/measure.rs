@@ -1,0 +1,158 @@
+//! Takes single samples, each on hosts of its own.
+
+use std::path::Path;
+
+use ferroce_tests::{Host, Job, Linux, compile_c, ferroce_binary};
+
+/// Where the two ends run, and on which RDMA stack.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    OneHost,
+    /// Two namespaces, on a veth pair with this MTU.
+    Link(u32),
+    /// Both ends in the guest, on ferroce.
+    Guest,
+    /// Both ends in the guest, on Soft-RoCE.
+    GuestKernel,
+}
+
+impl Place {
+    /// Calls `work` with the server's host and the client's.
+    fn with_hosts<T>(self, work: impl FnOnce(&Host, &Host) -> T) -> T {
+        match self {
+            Self::OneHost => {
+                let host = Host::new();
+                work(&host, &host)
+            }
+            Self::Link(mtu) => {
+                let (server, client) = Host::pair(mtu);
+                work(&server, &client)
+            }
+            Self::Guest | Self::GuestKernel => {
+                // One processor for each end, since both spin.
+                let linux = Linux::with_processors(2);
+                work(&linux.guest, &linux.guest)
+            }
+        }
+    }
+
+    fn job<'a>(self, host: &'a Host, line: &str) -> Job<'a> {
+        match self {
+            Self::GuestKernel => host.user(line),
+            _ => host.ferroce(format!("run -- {line}")),
+        }
+    }
+}
+
+/// The mean one-way time in µs, as the peers report theirs.
+pub fn latency(place: Place, operation: &str, iterations: u32) -> f64 {
+    perftest(place, &format!("ib_{operation}_lat -F -s 8 -n {iterations}"))[5]
+}
+
+/// In GB/s.
+pub fn bandwidth(place: Place, operation: &str, size: u32, iterations: u32) -> f64 {
+    let line = format!("ib_{operation}_bw -F -N -s {size} -n {iterations}");
+    perftest(place, &line)[3] * f64::from(1 << 20) / 1e9
+}
+
+/// In millions of 8-byte messages a second.
+pub fn message_rate(place: Place, iterations: u32) -> f64 {
+    perftest(place, &format!("ib_send_bw -F -N -s 8 -n {iterations}"))[4]
+}
+
+/// The numbers in the client's table.
+fn perftest(place: Place, line: &str) -> Vec<f64> {
+    let printed = place.with_hosts(|server, client| {
+        let listener = place.job(server, line).serve();
+        let output = place.job(client, line).arg(server.ipv4().to_string()).succeeds();
+        listener.succeeds();
+        output.stdout
+    });
+    let row = printed.lines().skip_while(|line| !line.contains("#iterations")).nth(1);
+    row.unwrap_or_else(|| panic!("no table in:\n{printed}"))
+        .split_whitespace()
+        .map(number)
+        .collect()
+}
+
+/// Whole connections a second: every step from making the id to destroying it.
+pub fn cmtime(place: Place, connections: u32) -> f64 {
+    let output = place.with_hosts(|server, client| {
+        let line = |flag| format!("cmtime {flag} {} -c {connections}", server.ipv4());
+        let _listener = place.job(server, &line("-b")).serve();
+        place.job(client, &line("-s")).succeeds()
+    });
+    // cmtime reports a failed connection only in words.
+    assert!(output.stderr.is_empty() && !output.stdout.contains("error"), "cmtime: {output}");
+    let steps = output.stdout.lines().skip_while(|line| !line.contains("total ms")).skip(1);
+    let totals = steps.filter_map(|step| step.split_once(':')?.1.split_whitespace().next());
+    let milliseconds: f64 = totals.map(number).sum();
+    assert!(milliseconds > 0.0, "cmtime: {output}");
+    f64::from(connections) / milliseconds * 1e3
+}
+
+/// A column of `ucx_perftest`, over shared memory and cross-memory attach.
+pub fn ucx(test: &str, size: u32, iterations: u32, column: &str) -> f64 {
+    let host = Host::new();
+    let job = |line: &str| host.user(line).env("UCX_TLS", "posix,sysv,cma,self");
+    let listener = job("ucx_perftest").serve();
+    let warm_up = iterations / 20;
+    let line =
+        format!("ucx_perftest 127.0.0.1 -f -v -t {test} -s {size} -n {iterations} -w {warm_up}");
+    let printed = job(&line).succeeds().stdout;
+    listener.succeeds();
+    let mut table = printed.lines().skip_while(|line| !line.starts_with("iterations"));
+    let mut cells = || table.next().unwrap_or_default().split(',');
+    let found = cells().zip(cells()).find(|(name, _)| *name == column);
+    number(found.unwrap_or_else(|| panic!("no {column} in:\n{printed}")).1)
+}
+
+/// A figure of `c/limits.c`: what the machine does with no RDMA code in the way.
+pub fn limit(place: Place, figure: &str) -> f64 {
+    place.with_hosts(|server, client| {
+        let (namespace, far, near) = (server.namespace_path(), server.ipv4(), client.ipv4());
+        let line = format!("{} {figure} {near} {far} {namespace}", program("limits.c"));
+        number(&client.root(line).succeeds().stdout)
+    })
+}
+
+/// A figure that `c/scale` prints, on one host and with the usual limit on descriptors.
+pub fn scale(arguments: &str, figure: &str) -> f64 {
+    let host = Host::new();
+    let job = host.rdma(format!("{} {} {arguments}", program("scale"), host.ipv4()));
+    let printed = job.under("prlimit --nofile=1024").limit_seconds(180).succeeds().stdout;
+    let found = printed.lines().find_map(|line| line.strip_prefix(figure)?.strip_prefix(' '));
+    number(found.unwrap_or_else(|| panic!("no {figure} in:\n{printed}")))
+}
+
+/// In ms. The first start, which unpacks the library, is left out.
+pub fn start_up() -> f64 {
+    const STARTS: u32 = 100;
+    let host = Host::loopback_only();
+    let seconds = |command: &str| {
+        let script = format!(
+            "set -e; TIMEFORMAT=%R; {command}; time for _ in {{1..{STARTS}}}; do {command}; done"
+        );
+        number(&host.user("bash -c").arg(script).succeeds().stderr)
+    };
+    let added = seconds(&format!("{} run -- /bin/true", ferroce_binary())) - seconds("/bin/true");
+    added / f64::from(STARTS) * 1e3
+}
+
+fn program(source: &str) -> String {
+    compile_c(&Path::new(env!("CARGO_MANIFEST_DIR")).join("c").join(source))
+}
+
+fn number(text: &str) -> f64 {
+    text.trim().parse().unwrap_or_else(|_| panic!("{text:?} is not a number"))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_c_programs_compile_cleanly() {
+        for source in ["limits.c", "scale"] {
+            assert!(std::fs::exists(super::program(source)).unwrap());
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The rows. To add one, give it a function that takes a sample in a second or two.
+
+use crate::measure::Place::{Guest, GuestKernel, Link, OneHost};
+use crate::measure::{bandwidth, cmtime, latency, limit, message_rate, scale, start_up, ucx};
+use crate::row::{Row, Unit};
+
+const MICROSECONDS: Unit = Unit::cost("µs");
+const KIB: Unit = Unit::cost("KiB");
+const MIB: Unit = Unit::cost("MiB");
+const DESCRIPTORS: Unit = Unit::cost("fds");
+const GIGABYTES_A_SECOND: Unit = Unit::rate("GB/s");
+const MILLIONS_A_SECOND: Unit = Unit::rate("M/s");
+const A_SECOND: Unit = Unit::rate("/s");
+
+const LARGE: u32 = 1 << 20;
+const MEDIUM: u32 = 64 << 10;
+
+pub fn all() -> Vec<Row> {
+    [one_host(), two_hosts(), in_the_guest(), growth()].into_iter().flatten().collect()
+}
+
+#[rustfmt::skip]
+fn one_host() -> Vec<Row> {
+    let write = || bandwidth(OneHost, "write", LARGE, 5000);
+    let ucx_large = || ucx("tag_bw", LARGE, 5000, "overall_mr") * f64::from(LARGE) / 1e9;
+    vec![
+        Row::new("host-send-latency", "One host: ib_send_lat, 8 B", MICROSECONDS, || latency(OneHost, "send", 500_000))
+            .beside("UCX tag_lat", || ucx("tag_lat", 8, 500_000, "overall_lat")).goal(1.5),
+        Row::new("host-send-rate", "One host: ib_send_bw, 8 B", MILLIONS_A_SECOND, || message_rate(OneHost, 3_000_000))
+            .beside("UCX tag_bw", || ucx("tag_bw", 8, 3_000_000, "overall_mr") / 1e6).goal(1.0),
+        Row::new("host-write-bandwidth", "One host: ib_write_bw, 1 MiB", GIGABYTES_A_SECOND, write)
+            .beside("UCX with CMA", ucx_large).goal(1.1),
+        Row::new("host-read-bandwidth", "One host: ib_read_bw, 1 MiB", GIGABYTES_A_SECOND, || bandwidth(OneHost, "read", LARGE, 5000))
+            .beside("UCX with CMA", ucx_large).goal(1.1),
+        Row::new("host-copy-limit", "One host: ib_write_bw, 1 MiB", GIGABYTES_A_SECOND, write)
+            .beside("process_vm_readv", || limit(OneHost, "cross_process_copy")).goal(0.7),
+        Row::new("host-write-latency", "One host: ib_write_lat, 8 B", MICROSECONDS, || latency(OneHost, "write", 20_000))
+            .beside("a futex wake", || limit(OneHost, "futex_wake")).goal(1.5),
+        Row::new("host-connections", "One host: cmtime, 10,000 connections", A_SECOND, || cmtime(OneHost, 10_000))
+            .beside("TCP", || limit(OneHost, "tcp_connect")).goal(3.0),
+    ]
+}
+
+#[rustfmt::skip]
+fn two_hosts() -> Vec<Row> {
+    let jumbo = || bandwidth(Link(9000), "write", MEDIUM, 30_000);
+    vec![
+        Row::new("link-send-latency", "Two hosts: ib_send_lat, 8 B", MICROSECONDS, || latency(Link(1500), "send", 50_000))
+            .beside("polled UDP", || limit(Link(1500), "udp_polled")).goal(1.5),
+        Row::new("link-write-9000", "Two hosts, MTU 9000: ib_write_bw, 64 KiB", GIGABYTES_A_SECOND, jumbo)
+            .beside("a TCP stream", || limit(Link(9000), "tcp_stream")).goal(1.0),
+        Row::new("link-gso-limit", "Two hosts, MTU 9000: ib_write_bw, 64 KiB", GIGABYTES_A_SECOND, jumbo)
+            .beside("UDP with GSO", || limit(Link(9000), "udp_gso")),
+        Row::new("link-write-1500", "Two hosts, MTU 1500: ib_write_bw, 64 KiB", GIGABYTES_A_SECOND, || bandwidth(Link(1500), "write", MEDIUM, 30_000))
+            .beside("a TCP stream", || limit(Link(1500), "tcp_stream")).goal(0.7),
+        Row::new("link-connections", "Two hosts: cmtime, 10,000 connections", A_SECOND, || cmtime(Link(1500), 10_000))
+            .beside("TCP", || limit(Link(1500), "tcp_connect")).goal(1.0),
+    ]
+}
+
+#[rustfmt::skip]
+fn in_the_guest() -> Vec<Row> {
+    vec![
+        Row::new("guest-connections", "Emulated guest: cmtime, 200 connections", A_SECOND, || cmtime(Guest, 200))
+            .beside("Soft-RoCE", || cmtime(GuestKernel, 200)).goal(3.0),
+        Row::new("guest-send-latency", "Emulated guest: ib_send_lat, 8 B", MICROSECONDS, || latency(Guest, "send", 1000))
+            .beside("Soft-RoCE", || latency(GuestKernel, "send", 1000)).goal(1.0 / 3.0),
+        Row::new("guest-write-bandwidth", "Emulated guest: ib_write_bw, 64 KiB", GIGABYTES_A_SECOND, || bandwidth(Guest, "write", MEDIUM, 500))
+            .beside("Soft-RoCE", || bandwidth(GuestKernel, "write", MEDIUM, 500)).goal(3.0),
+    ]
+}
+
+#[rustfmt::skip]
+fn growth() -> Vec<Row> {
+    vec![
+        Row::new("scale-connection-time", "Time for each of 100,000 connections", MICROSECONDS, || scale("hold 100000", "each_us"))
+            .beside("each of 1,000", || scale("hold 1000", "each_us")).goal(1.5),
+        Row::new("scale-connection-memory", "Memory for each of 100,000 connections, least queues included", KIB, || scale("hold 100000", "each_kib"))
+            .goal(4.0),
+        Row::new("scale-descriptors", "Descriptors with 10,000 connections, under ulimit -n 1024", DESCRIPTORS, || scale("hold 10000", "descriptors"))
+            .goal(1024.0),
+        Row::new("scale-idle-qps", "Send latency among 10,000 idle QPs", MICROSECONDS, || scale("latency 10000", "one_way_us"))
+            .beside("no idle QP", || scale("latency 0", "one_way_us")).goal(1.1),
+        Row::new("scale-all-to-all", "Peak memory of the largest of 64 processes, all to all", MIB, || scale("mesh 64", "peak_mib"))
+            .goal(32.0),
+        Row::new("scale-threads", "Writes by two threads on QPs of their own", MILLIONS_A_SECOND, || scale("threads 2", "millions"))
+            .beside("two processes", || scale("processes 2", "millions")).goal(0.9),
+        Row::new("churn-memory", "Growth over 100,000 connect and disconnect cycles", KIB, || scale("churn 100000", "growth_kib"))
+            .goal(1024.0),
+        Row::new("churn-descriptors", "Growth over 100,000 connect and disconnect cycles", DESCRIPTORS, || scale("churn 100000", "growth_descriptors"))
+            .goal(0.0),
+        Row::new("idle-cpu", "Processor time of an idle connected process", Unit::cost("µs/s"), || scale("idle 2", "cpu_us_per_s"))
+            .goal(100.0),
+        Row::new("idle-memory", "Resident memory of an idle connected process", MIB, || scale("idle 1", "resident_mib"))
+            .goal(10.0),
+        Row::new("start-up", "What ferroce run adds to a program's start", Unit::cost("ms"), start_up)
+            .goal(10.0),
+    ]
+}
