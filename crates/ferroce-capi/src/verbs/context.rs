@@ -13,10 +13,10 @@ use ferroce_types::{Result, error};
 use super::device::Device;
 use super::object::Object;
 use super::{
-    completion_queue, device_memory, domain, extended_polling, memory, posting, queries,
+    completion_queue, device_memory, domain, extended_polling, facts, memory, posting, queries,
     queue_pair, shared_queue, unsupported,
 };
-use crate::abi::{Slot, ibv_context, ibv_context_ops, verbs_context};
+use crate::abi::{Slot, ibv_context, ibv_context_ops, ibv_device_attr_ex, verbs_context};
 use crate::call::{self, Required};
 
 /// An `ibv_context`.
@@ -24,6 +24,8 @@ pub type Context = Object<ibv_context, Opened>;
 
 pub struct Opened {
     pub context: Arc<ferroce_engine::Context<Host>>,
+    /// Kept here so that a forked child can ask for them, as on Linux.
+    pub attributes: ibv_device_attr_ex,
     pub completion_vectors: u32,
     /// Bytes of device memory in use.
     pub device_memory: Arc<AtomicUsize>,
@@ -60,7 +62,12 @@ pub fn open(
         abi_compat: EXTENDED,
         ..Default::default()
     });
-    let opened = Opened { context, completion_vectors: processors, device_memory: Arc::default() };
+    let opened = Opened {
+        context,
+        attributes: facts::extended_device(device),
+        completion_vectors: processors,
+        device_memory: Arc::default(),
+    };
     Ok(Box::into_raw(Box::new(Whole { table, opened })).wrapping_byte_add(PREFIX).cast())
 }
 

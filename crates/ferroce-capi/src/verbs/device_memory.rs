@@ -90,7 +90,8 @@ pub extern "C" fn ibv_reg_dm_mr(
 /// The device's side of a copy. Adapters copy whole words only, so a program must too.
 fn copied(dm: Option<&Dm>, offset: u64, host: *const c_void, length: usize) -> Result<*mut c_void> {
     ensure!(!host.is_null(), EINVAL, "host_addr is null");
-    ensure!(offset.is_multiple_of(4), EINVAL, "the offset {offset} is not a multiple of 4");
+    let whole = offset.is_multiple_of(4) && length.is_multiple_of(4);
+    ensure!(whole, EINVAL, "{length} bytes at {offset} are not whole 4-byte words");
     dm.required("dm")?.locate(offset, length)
 }
 

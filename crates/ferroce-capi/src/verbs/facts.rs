@@ -45,7 +45,7 @@ pub fn c_text<const N: usize>(text: &str) -> [c_char; N] {
     array
 }
 
-pub fn device(device: &Device) -> ibv_device_attr {
+fn device(device: &Device) -> ibv_device_attr {
     const ATOMIC_AMONG_PROCESSORS_TOO: u32 = 2;
     ibv_device_attr {
         fw_ver: c_text(VERSION),

@@ -24,17 +24,13 @@ pub fn device_with(context: Option<&Context>, port: u32) -> Result<&Arc<Device>>
     Ok(device)
 }
 
-fn device(context: Option<&Context>) -> Result<&Arc<Device>> {
-    device_with(context, limits::PORT.into())
-}
-
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_query_device(
     context: Option<&Context>,
     attr: Option<&mut ibv_device_attr>,
 ) -> c_int {
     call::code(|| {
-        *attr.required("device_attr")? = facts::device(device(context)?);
+        *attr.required("device_attr")? = context.required("context")?.attributes.orig_attr;
         Ok(())
     })
 }
@@ -48,7 +44,7 @@ pub unsafe extern "C" fn ibv_query_device_ex(
     call::code(|| {
         ensure!(mask.is_none_or(|mask| *mask == 0), EINVAL, "comp_mask is not 0");
         // SAFETY: the header passes the struct's size.
-        unsafe { write_sized(attr, size, &facts::extended_device(device(context)?)) }
+        unsafe { write_sized(attr, size, &context.required("context")?.attributes) }
     })
 }
 
@@ -178,7 +174,7 @@ unsafe extern "C" fn _ibv_query_gid_table(
 ) -> isize {
     let count = call::run(|| {
         ensure!(flags == 0 && room > 0, EINVAL, "flags is not 0, or max_entries is");
-        let (device, mut count) = (device(context)?, 0);
+        let (device, mut count) = (device_with(context, limits::PORT.into())?, 0);
         for used in &device.port().gids {
             let Some(entry) = gid_entry(device, used.index.into())? else { continue };
             ensure!(count < room, EINVAL, "the table has more than {room} entries");
