@@ -45,9 +45,9 @@ pub trait Environment {
     /// Whether another process has claimed a port of one of this process's blocks. Asked for each
     /// ephemeral port that is handed out.
     fn is_port_claimed(&mut self, space: PortSpace, port: u16) -> bool;
-    /// Whether another process listens on this port, at any address. Asked only to choose the
-    /// reason for refusing a request.
-    fn has_listener(&mut self, space: PortSpace, port: u16) -> bool;
+    /// Whether another process listens on this port, at any address of `interface`. Asked only to
+    /// choose the reason for refusing a request.
+    fn has_listener(&mut self, space: PortSpace, port: u16, interface: u32) -> bool;
 
     /// Sends a MAD, or loses it. A request for this host that no process listens for must still
     /// reach some manager, this one for instance, which refuses it.

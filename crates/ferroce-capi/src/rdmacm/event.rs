@@ -101,8 +101,10 @@ fn write_parameters(param: &mut rdma_event_param, event: &cm::Event<Host>) {
     };
     match event.detail {
         _ if event.kind == EventKind::User => param.arg = event.argument,
+        // Field by field: the other form's fields lie in this one's padding, and must stay 0.
         EventDetail::None => {
-            param.ud = rdma_ud_param { private_data, private_data_len, ..Default::default() };
+            param.conn.private_data = private_data;
+            param.conn.private_data_len = private_data_len;
         }
         EventDetail::Connection(peer) => {
             param.conn = rdma_conn_param {

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::{c_int, c_void};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 use std::{ptr, slice};
@@ -145,7 +146,18 @@ impl Id {
 
     /// Shows the program the id's present addresses, paths and device.
     pub fn refresh(&self) -> Result<()> {
-        let cm::Location { addresses, device, paths } = self.inner.location()?;
+        let cm::Location { mut addresses, device, paths } = self.inner.location()?;
+        // On Linux, binding gives the destination the source's family.
+        if let (Some(Address::Ip(source)), None) = (addresses.source, addresses.destination) {
+            let nobody: IpAddr = match source {
+                SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+                SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+            };
+            addresses.destination = Some(Address::Ip((nobody, 0).into()));
+            if addresses.interface.is_some() {
+                addresses.destination_gid = nobody.into();
+            }
+        }
         let mut private = self.private();
         private.paths = paths.iter().map(Into::into).collect();
         let (sgid, dgid) = (addresses.source_gid.into(), addresses.destination_gid.into());

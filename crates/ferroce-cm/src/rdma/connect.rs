@@ -160,7 +160,12 @@ impl Manager {
 
     /// Sends a DREQ, or the DREP that is owed. The driver puts the queue pair in error.
     pub fn disconnect(&mut self, environment: &mut dyn Environment, id: Id) -> Result<()> {
-        let connection = self.endpoints.live(id)?.connection()?;
+        let endpoint = self.endpoints.live(id)?;
+        // Linux does nothing, successfully, for a listener that has a device.
+        if endpoint.state == State::Listening && endpoint.interface.is_some() {
+            return Ok(());
+        }
+        let connection = endpoint.connection()?;
         self.connections.disconnect(environment, connection);
         Ok(())
     }

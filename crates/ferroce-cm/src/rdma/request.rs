@@ -191,7 +191,7 @@ impl Manager {
             .ok_or_else(|| nobody(format!("service ID {service_id:#x} is in no port space")))?;
         if self.listeners_for(arrival, space, port).next().is_some() {
             Ok((space, port))
-        } else if environment.has_listener(space, port) {
+        } else if environment.has_listener(space, port, arrival.interface) {
             Err(Refusal::mismatch(format!("{space:?} port {port} is served at another address")))
         } else {
             Err(nobody(format!("nothing listens on {space:?} port {port} on that interface")))

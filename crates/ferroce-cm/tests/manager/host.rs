@@ -173,7 +173,7 @@ impl Environment for Host {
         self.foreign.iter().any(|other| (other.space, other.address.port()) == (space, port))
     }
 
-    fn has_listener(&mut self, space: PortSpace, port: u16) -> bool {
+    fn has_listener(&mut self, space: PortSpace, port: u16, _interface: u32) -> bool {
         let wanted = (space, port, BindingMode::Listening);
         self.foreign.iter().any(|other| (other.space, other.address.port(), other.mode) == wanted)
     }

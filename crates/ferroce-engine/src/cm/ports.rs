@@ -4,6 +4,7 @@
 //! sees the other. Nobody ever has to answer.
 
 use std::cell::Cell;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -151,17 +152,18 @@ impl<P: Platform> Ports<P> {
         service.listeners().iter().any(|listener| self.bindings.contains_key(listener))
     }
 
-    /// Whether another process listens on `port`, at any address.
-    pub fn has_listener(&mut self, platform: &P, space: PortSpace, port: u16) -> bool {
+    /// The addresses at which other processes listen on `port`.
+    pub fn other_listeners(&mut self, platform: &P, space: PortSpace, port: u16) -> Vec<IpAddr> {
         let now = platform.now();
         if self.surveys.get(&space).is_none_or(|(expiry, _)| *expiry <= now) {
             let survey = self.survey(platform, space, "").unwrap_or_default();
             self.surveys.insert(space, (now + SURVEY_LIFETIME, survey));
         }
-        let listens = |binding: &Binding| {
+        let listens = |binding: &&Binding| {
             binding.mode == BindingMode::Listening && binding.address.port() == port
         };
-        self.surveys[&space].1.bindings.iter().any(listens)
+        let listeners = self.surveys[&space].1.bindings.iter().filter(listens);
+        listeners.map(|binding| binding.address.ip()).collect()
     }
 
     /// Reads every name in `space` but this process's, of which `pending` is not recorded yet.

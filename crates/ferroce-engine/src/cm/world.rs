@@ -91,8 +91,10 @@ impl<P: Platform> Environment for World<'_, P> {
         self.ports.is_taken(self.engine.platform(), space, port)
     }
 
-    fn has_listener(&mut self, space: PortSpace, port: u16) -> bool {
-        self.ports.has_listener(self.engine.platform(), space, port)
+    fn has_listener(&mut self, space: PortSpace, port: u16, interface: u32) -> bool {
+        let addresses = self.ports.other_listeners(self.engine.platform(), space, port);
+        let serves = |ip: IpAddr| ip.is_unspecified() || self.interface_of(ip, interface).is_some();
+        addresses.into_iter().any(serves)
     }
 
     fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16> {
