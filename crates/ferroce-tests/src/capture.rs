@@ -32,7 +32,7 @@ impl<'a> Capture<'a> {
         let file = self.dumpcap.stdout_path();
         self.dumpcap.signal(Signal::TERM);
         self.dumpcap.succeeds();
-        Packets { host: self.host, file: stage(file) }
+        Packets { host: self.host, file: stage(file), passes: "" }
     }
 
     fn mark(&mut self, text: &str) {
@@ -51,12 +51,18 @@ impl<'a> Capture<'a> {
 pub struct Packets<'a> {
     host: &'a Host,
     file: String,
+    passes: &'static str,
 }
 
 impl<'a> Packets<'a> {
     /// A capture that something else wrote, to be read by a tshark on `host`.
     pub fn open(host: &'a Host, file: &str) -> Self {
-        Self { host, file: stage(file) }
+        Self { host, file: stage(file), passes: "" }
+    }
+
+    /// Has tshark read the file twice, which it needs to dissect a request's private data.
+    pub fn in_two_passes(self) -> Self {
+        Self { passes: "-2", ..self }
     }
 
     /// The values of tshark's `fields`, for each RoCEv2 packet that passes the display `filter`.
@@ -80,7 +86,8 @@ impl<'a> Packets<'a> {
     }
 
     fn tshark(&self, options: &str, filter: &str) -> String {
-        let tshark = self.host.user(format!("tshark -n -r {} {options} -Y", self.file));
+        let tshark =
+            self.host.user(format!("tshark -n {} -r {} {options} -Y", self.passes, self.file));
         tshark.arg(format!("udp.dstport == 4791 && ({filter})")).succeeds().stdout
     }
 }
