@@ -16,11 +16,31 @@ const LARGEST_PAYLOAD: usize = Mtu::Bytes4096.bytes() as usize;
 pub struct Dispatch<P: Platform> {
     last: Option<Arc<QueuePair<P>>>,
     staged: Vec<(Completion, bool)>,
+    may_hold_acks: bool,
+    holding: Vec<Arc<QueuePair<P>>>,
+}
+
+impl<P: Platform> Dispatch<P> {
+    /// Lets queue pairs hold an ACK back for the answer that the program is about to post. The
+    /// caller must then [release](Self::release_acks) them within about a millisecond.
+    pub fn allow_holding_acks(&mut self, allowed: bool) {
+        self.may_hold_acks = allowed;
+    }
+
+    /// Whether any ACK may still be held back.
+    pub fn holds_acks(&self) -> bool {
+        !self.holding.is_empty()
+    }
+
+    /// Sends the ACKs that are still held back.
+    pub fn release_acks(&mut self) {
+        self.holding.drain(..).for_each(|qp| qp.resume());
+    }
 }
 
 impl<P: Platform> Default for Dispatch<P> {
     fn default() -> Self {
-        Self { last: None, staged: Vec::new() }
+        Self { last: None, staged: Vec::new(), may_hold_acks: false, holding: Vec::new() }
     }
 }
 
@@ -40,7 +60,9 @@ impl<P: Platform> Engine<P> {
             }
             if let Some(qp) = &dispatch.last {
                 drop(arrival);
-                qp.receive(inbox, &mut dispatch.staged);
+                if qp.receive(inbox, &mut dispatch.staged, dispatch.may_hold_acks) {
+                    dispatch.holding.push(Arc::clone(qp));
+                }
                 continue;
             }
             let bounce = self.handle_stray(&arrival);

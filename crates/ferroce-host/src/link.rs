@@ -85,6 +85,13 @@ impl Outlet<Region> for HostOutlet<'_> {
     }
 
     #[inline]
+    fn expect_more(&mut self) {
+        if let Self::Local(outlet) = self {
+            outlet.expect_more();
+        }
+    }
+
+    #[inline]
     fn transmit(
         &mut self,
         header: &Header,

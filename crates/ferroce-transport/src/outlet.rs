@@ -17,6 +17,9 @@ pub trait Outlet<M: Memory> {
         self.room(wanted)
     }
 
+    /// Says that the queue pair is streaming, so that throughput matters more than latency.
+    fn expect_more(&mut self) {}
+
     /// Sends `length` bytes as consecutive packets of `mtu`. Nothing is sent if `payload` fails.
     fn transmit(
         &mut self,

@@ -7,6 +7,7 @@ use ferroce_transport::Setup;
 use ferroce_types::{QpAttributes, QpCapacity, QpMask, QpType, Result, ensure, error, limits};
 
 use super::QueuePair;
+use super::conversation::Conversation;
 use super::session::{Session, State};
 use crate::completion_queue::round_up;
 use crate::lifetime::{Lifetime, Retained};
@@ -88,7 +89,13 @@ impl<P: Platform> Context<P> {
             number,
             qp_type,
             opens: 1.into(),
-            state: Mutex::new(State { transport, link: None, destination: None, scheduled: None }),
+            state: Mutex::new(State {
+                transport,
+                link: None,
+                destination: None,
+                scheduled: None,
+                conversation: Conversation::default(),
+            }),
             send_completions: send_completions.cloned(),
             receive_completions: receive_completions.cloned(),
             shared_queue: shared_queue.cloned(),
@@ -148,7 +155,8 @@ impl<P: Platform> QueuePair<P> {
     fn stop(&self) {
         self.opens.store(0, Ordering::Release);
         let mut session = self.session();
-        let Session { state, surroundings } = &mut session;
+        session.transmit();
+        let Session { state, surroundings, .. } = &mut session;
         let peer = state.transport.destination_qp();
         // Every state may be reset.
         let _ = state.transport.modify(surroundings, &QpAttributes::default(), QpMask::STATE);

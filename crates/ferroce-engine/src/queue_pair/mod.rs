@@ -1,5 +1,6 @@
 //! Queue pairs: the transport's state machine under a lock, joined to its link and its queues.
 
+mod conversation;
 mod creation;
 mod modification;
 mod receiving;
@@ -48,7 +49,7 @@ impl<P: Platform> SendBatch<'_, P> {
     /// Queues a request.
     #[inline]
     pub fn post(&mut self, request: &SendRequest<'_, P>) -> Result<()> {
-        let Session { state, surroundings } = &mut self.0;
+        let Session { state, surroundings, .. } = &mut self.0;
         state.transport.post_send(surroundings, request)
     }
 
@@ -65,7 +66,7 @@ impl<P: Platform> ReceiveBatch<'_, P> {
     /// Queues a receive.
     #[inline]
     pub fn post(&mut self, id: u64, sges: &[Sge]) -> Result<()> {
-        let Session { state, surroundings } = &mut self.0;
+        let Session { state, surroundings, .. } = &mut self.0;
         state.transport.post_receive(surroundings, id, sges)
     }
 }
@@ -123,14 +124,18 @@ impl<P: Platform> QueuePair<P> {
     #[inline]
     pub fn sends(&self) -> Result<SendBatch<'_, P>> {
         self.engine.check_process()?;
-        Ok(SendBatch(self.session()))
+        let mut session = self.session();
+        session.note_posting();
+        Ok(SendBatch(session))
     }
 
     /// Starts to post receives.
     #[inline]
     pub fn receives(&self) -> Result<ReceiveBatch<'_, P>> {
         self.engine.check_process()?;
-        Ok(ReceiveBatch(self.session()))
+        let mut session = self.session();
+        session.holds_ack = session.state.conversation.is_holding();
+        Ok(ReceiveBatch(session))
     }
 
     /// Posts one send request.
@@ -153,7 +158,7 @@ impl<P: Platform> QueuePair<P> {
 
     /// Moves it to the error state.
     pub(crate) fn fail(&self) {
-        let Session { state, surroundings } = &mut self.session();
+        let Session { state, surroundings, .. } = &mut self.session();
         state.transport.fail(surroundings);
     }
 
@@ -172,13 +177,13 @@ impl<P: Platform> QueuePair<P> {
     }
 
     pub(crate) fn handle_bounce(&self) {
-        let Session { state, surroundings } = &mut self.session();
+        let Session { state, surroundings, .. } = &mut self.session();
         state.transport.handle_bounce(surroundings);
     }
 
     /// Handles the passing of a deadline that it scheduled.
     pub(crate) fn handle_timer(&self, scheduled: Instant) {
-        let Session { state, surroundings } = &mut self.session();
+        let Session { state, surroundings, .. } = &mut self.session();
         if state.scheduled.take_if(|own| *own == scheduled).is_some() {
             state.transport.handle_timer(surroundings);
         }

@@ -14,6 +14,7 @@ impl<P: Platform> QueuePair<P> {
         self.context.check_usable()?;
         ensure!(self.is_open(), EINVAL, "the queue pair was destroyed");
         let mut session = self.session();
+        session.transmit();
         let to = session.state.transport.check_modify(new, mask)?;
         let explain = |error: Error| {
             Error::new(error.errno(), format!("modify_qp to {to}: {}", error.cause()))
@@ -27,7 +28,7 @@ impl<P: Platform> QueuePair<P> {
             None
         };
 
-        let Session { state, surroundings } = &mut session;
+        let Session { state, surroundings, .. } = &mut session;
         if to == QpState::Error {
             // Completions say that the memory is free again, so nobody may be reading it.
             state.link.iter().for_each(|link| link.revoke(self.number, None));

@@ -11,17 +11,21 @@ use crate::{Arrival, DropCause, Inbox, Origin, Parcel, Platform};
 
 impl<P: Platform> QueuePair<P> {
     /// Handles the packets at the front of `inbox` that are for it, and answers them together.
+    /// If it `may_hold` its ACK back, returns whether it does.
     #[inline]
     pub(crate) fn receive(
         &self,
         inbox: &mut impl Inbox<P::Memory>,
         staged: &mut Vec<(Completion, bool)>,
-    ) {
+        may_hold: bool,
+    ) -> bool {
         let mut session = self.session();
         session.surroundings.staged = Some(staged);
         loop {
             let for_it = |arrival: &Arrival<'_, _>| arrival.header.destination_qp == self.number;
-            let Some(arrival) = inbox.peek().filter(for_it) else { return };
+            let Some(arrival) = inbox.peek().filter(for_it) else {
+                return may_hold && session.consider_holding_ack();
+            };
             let bounce = self.deliver(&mut session, &arrival).err().and_then(|cause| {
                 self.engine.drops().count(cause);
                 arrival.bounce_target()
@@ -54,7 +58,7 @@ impl<P: Platform> QueuePair<P> {
         session: &mut Session<'_, P>,
         arrival: &Arrival<'_, impl Payload<P::Memory>>,
     ) -> Result<(), DropCause> {
-        let Session { state, surroundings } = session;
+        let Session { state, surroundings, .. } = session;
         let Arrival { header, burst_mtu, origin, .. } = *arrival;
         let from_wire = matches!(origin, Origin::Wire | Origin::RelayedWire);
         if self.qp_type == QpType::Ud {

@@ -7,6 +7,7 @@ use ferroce_types::{AsyncEventKind, Completion, Instant, QpState};
 use ferroce_wire::Header;
 
 use super::QueuePair;
+use super::conversation::Conversation;
 use crate::address::{Destination, Reach};
 use crate::{AddressHandle, Link, Platform, lock};
 
@@ -16,11 +17,14 @@ pub(super) struct State<P: Platform> {
     pub(super) destination: Option<Destination>,
     /// The deadline that the engine's timers hold for it.
     pub(super) scheduled: Option<Instant>,
+    pub(super) conversation: Conversation,
 }
 
 pub(super) struct Session<'a, P: Platform> {
     pub(super) state: MutexGuard<'a, State<P>>,
     pub(super) surroundings: Surroundings<'a, P>,
+    /// Whether a lone ACK stays behind when it ends.
+    pub(super) holds_ack: bool,
 }
 
 /// What the transport sees of the engine.
@@ -36,7 +40,7 @@ impl<P: Platform> QueuePair<P> {
     #[inline]
     pub(super) fn session(&self) -> Session<'_, P> {
         let surroundings = Surroundings { qp: self, now: None, staged: None };
-        Session { state: lock(&self.state), surroundings }
+        Session { state: lock(&self.state), surroundings, holds_ack: false }
     }
 }
 
@@ -58,12 +62,16 @@ impl<P: Platform> Session<'_, P> {
     /// Sends what is waiting.
     #[inline]
     pub(super) fn transmit(&mut self) {
-        let State { transport, link, .. } = &mut *self.state;
-        if transport.has_output() {
+        let State { transport, link, conversation, .. } = &mut *self.state;
+        if transport.has_output() && !(self.holds_ack && transport.owes_only_ack()) {
             match link {
                 Some(link) => {
                     let mut outlet = link.open(self.surroundings.qp.number);
-                    transport.transmit(&mut self.surroundings, &mut outlet);
+                    if conversation.release_ack() {
+                        transport.transmit_with_ack_last(&mut self.surroundings, &mut outlet);
+                    } else {
+                        transport.transmit(&mut self.surroundings, &mut outlet);
+                    }
                 }
                 None => transport.transmit(&mut self.surroundings, &mut Discard),
             }

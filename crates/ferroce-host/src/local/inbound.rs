@@ -50,6 +50,7 @@ impl Peer {
         let mut watched = Watched::new(&mut inbox);
         engine.receive(dispatch, &mut watched);
         let mut round = watched.round;
+        round.caught_up_with_stream = inbox.record.streaming && inbox.budget > ROUND_BYTES / 2;
         if inbox.corrupt {
             *corrupt = true;
             tracing::error!(
@@ -175,7 +176,7 @@ impl Inbox<Region> for RingInbox<'_> {
     #[inline]
     fn peek(&mut self) -> Option<Arrival<'_, RingPayload<'_>>> {
         let Place { body, pieces, .. } = self.place.or_else(|| self.load())?;
-        let Record { kind, header, length, burst_mtu, origin, flow } = &self.record;
+        let Record { kind, header, length, burst_mtu, origin, flow, .. } = &self.record;
         let lender = (*kind == Kind::Lent).then_some((self.peer.credentials.process, pieces));
         let payload = RingPayload { rings: &self.peer.rings, body, length: *length, lender };
         Some(Arrival {

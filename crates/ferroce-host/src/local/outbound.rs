@@ -24,6 +24,8 @@ const LEAST_LENT: u32 = 64 << 10;
 pub const MOST_LENT: u32 = 1 << 20;
 /// Data leaves this much of the ring to acknowledgements and management datagrams.
 const RESERVE: usize = 16 << 10;
+/// How far ahead of a stream the cache lines are taken.
+const PREFETCH: u64 = 6 * LINE as u64;
 /// Datagrams are dropped once this much waits for a peer that does not read; answers at twice that.
 const MOST_BACKLOG_BYTES: usize = 16 << 20;
 
@@ -58,6 +60,7 @@ pub struct LocalOutlet<'a> {
     outbound: MutexGuard<'a, Outbound>,
     source_qp: u32,
     lending: bool,
+    streaming: bool,
     start: u64,
 }
 
@@ -70,6 +73,7 @@ impl Peer {
             outbound,
             source_qp,
             lending: false,
+            streaming: false,
             start: self.rings.produced(),
         }
     }
@@ -84,6 +88,7 @@ impl Peer {
             burst_mtu: None,
             origin,
             flow: Some(*flow),
+            streaming: false,
         };
         !self.is_dead() && self.open(0).send_or_keep(&record, payload, MOST_BACKLOG_BYTES)
     }
@@ -342,6 +347,11 @@ impl Outlet<Region> for LocalOutlet<'_> {
     }
 
     #[inline]
+    fn expect_more(&mut self) {
+        self.streaming = true;
+    }
+
+    #[inline]
     fn transmit(
         &mut self,
         header: &Header,
@@ -357,6 +367,7 @@ impl Outlet<Region> for LocalOutlet<'_> {
             burst_mtu: Some(mtu),
             origin: Origin::Local,
             flow: None,
+            streaming: self.streaming,
         };
         if kind == Kind::Lent {
             self.lend(&record, payload)
@@ -378,9 +389,12 @@ impl Drop for LocalOutlet<'_> {
             if rings.take_wake(self.outbound.one_sided_end > self.start) {
                 self.peer.ring_doorbell();
             }
-            rings
-                .shared
-                .prefetch_for_writing(rings.outgoing_offset(rings.produced() + 2 * LINE as u64));
+            // A lone message must not do this: the peer would miss its cache on the line after it.
+            if self.streaming {
+                rings
+                    .shared
+                    .prefetch_for_writing(rings.outgoing_offset(rings.produced() + PREFETCH));
+            }
         }
     }
 }

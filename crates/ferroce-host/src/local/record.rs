@@ -29,6 +29,7 @@ const INVALIDATE: u64 = 1 << 52;
 const HAS_REMOTE: u64 = 1 << 53;
 const HAS_EXTRAS: u64 = 1 << 54;
 const HAS_FLOW: u64 = 1 << 55;
+const STREAMING: u64 = 1 << 56;
 const ORIGINS: [Origin; 4] =
     [Origin::Local, Origin::Wire, Origin::RelayedLocal, Origin::RelayedWire];
 
@@ -61,6 +62,8 @@ pub struct Record {
     pub burst_mtu: Option<Mtu>,
     pub origin: Origin,
     pub flow: Option<Flow>,
+    /// Whether the sender is streaming, and does not wait for each answer.
+    pub streaming: bool,
 }
 
 impl Record {
@@ -68,7 +71,15 @@ impl Record {
     #[inline]
     pub fn notice(kind: Kind, destination_qp: u32) -> Self {
         let header = Header { destination_qp, ..Header::default() };
-        Self { kind, header, length: 0, burst_mtu: None, origin: Origin::Local, flow: None }
+        Self {
+            kind,
+            header,
+            length: 0,
+            burst_mtu: None,
+            origin: Origin::Local,
+            flow: None,
+            streaming: false,
+        }
     }
 
     /// The size of its stamp and header.
@@ -103,6 +114,7 @@ impl Record {
             | flag(header.solicited, SOLICITED)
             | flag(header.ack_request, ACK_REQUEST)
             | flag(header.migrated, MIGRATED)
+            | flag(self.streaming, STREAMING)
             | tag_flag
             | flag(remote, HAS_REMOTE)
             | flag(extras, HAS_EXTRAS)
@@ -141,6 +153,7 @@ impl Record {
         let tag = (sequence >> 32) as u32;
         self.kind = Kind::from_raw(field(KIND))?;
         self.length = flags as u32;
+        self.streaming = flags & STREAMING != 0;
         self.burst_mtu = Mtu::from_raw(field(MTU));
         self.origin = ORIGINS[usize::from(field(ORIGIN) & 3)];
         self.header = Header {

@@ -50,6 +50,8 @@ pub struct Progress {
     wire_was_used: AtomicBool,
     wire_is_armed: AtomicBool,
     wire_dispatch: Mutex<Dispatch<Host>>,
+    wire_holds_acks: AtomicBool,
+    ticking: AtomicBool,
     /// Positive while one-sided requests tend to arrive when the program is not polling.
     unattended: AtomicI32,
     pub alarm: Alarm,
@@ -75,6 +77,8 @@ impl Progress {
             wire_was_used: false.into(),
             wire_is_armed: false.into(),
             wire_dispatch: Mutex::default(),
+            wire_holds_acks: false.into(),
+            ticking: false.into(),
             unattended: 0.into(),
             alarm,
             switchboard,

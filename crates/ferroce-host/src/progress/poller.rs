@@ -4,10 +4,12 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use ferroce_types::Instant;
+
 use super::{Round, Watched};
-use crate::Host;
 use crate::host::now;
 use crate::local::{Peer, Wake};
+use crate::{Host, lock};
 
 /// With this many polls between two looks of the progress thread, the program counts as polling.
 pub(super) const POLLING: u32 = 32;
@@ -20,7 +22,22 @@ const SPIN: Duration = Duration::from_micros(50);
 /// A thread that is about to sleep leaves any more than this to the progress thread.
 const ROUNDS_BEFORE_SLEEP: usize = 4;
 
+/// A reader on the heels of a stream takes each cache line from the writer twice, and answers each
+/// record by itself. So it lets the stream get this far ahead.
+const STREAM_PAUSE: Duration = Duration::from_nanos(1500);
+
+/// Which kind of thread delivers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Caller {
+    Program,
+    /// The progress thread, just woken.
+    Woken,
+    /// The progress thread, in a loop.
+    Lingering,
+}
+
 thread_local! {
+    static PAUSED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
     static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };
 }
 
@@ -29,11 +46,12 @@ impl Host {
     #[inline]
     pub(crate) fn poll(&self, polling: bool) {
         let progress = &self.progress;
+        let round = self.deliver(Caller::Program);
         let polls = progress.polls.load(Relaxed);
         if polling && polls < POLLING {
-            progress.polls.store(polls + 1, Relaxed);
+            // A poll that finds work can take long, so a few of those count as many.
+            progress.polls.store(polls + if round.worked { POLLING / 2 } else { 1 }, Relaxed);
         }
-        let round = self.deliver(false);
         if round.one_sided && progress.unattended.load(Relaxed) > 0 {
             progress.unattended.fetch_sub(1, Relaxed);
         }
@@ -63,6 +81,9 @@ impl Host {
     /// Hands delivery back to the progress thread.
     pub(crate) fn hand_over(&self) {
         self.progress.polls.store(0, Relaxed);
+        if self.progress.wire_holds_acks.load(Relaxed) {
+            self.release_acks();
+        }
         if !self.arm(Wake::Any, ROUNDS_BEFORE_SLEEP).1 {
             self.progress.kick();
         }
@@ -100,15 +121,27 @@ impl Host {
 
     /// One round on every hot link.
     #[inline]
-    pub(super) fn deliver(&self, thorough: bool) -> Round {
+    pub(super) fn deliver(&self, caller: Caller) -> Round {
         let mut round = Round::default();
+        if self.progress.wire_holds_acks.load(Relaxed) {
+            self.release_acks();
+        }
+        if let Some(until) = PAUSED_UNTIL.get() {
+            if caller != Caller::Woken && now() < until {
+                return round;
+            }
+            PAUSED_UNTIL.set(None);
+        }
         for peer in self.progress.hot().iter() {
             if peer.has_work() {
                 round |= self.receive_from(peer, false);
             }
         }
+        if round.caught_up_with_stream {
+            PAUSED_UNTIL.set(Some(now() + STREAM_PAUSE));
+        }
         if self.progress.wire_is_hot.load(Relaxed) {
-            round |= self.receive_from_wire(thorough);
+            round |= self.receive_from_wire(caller);
         }
         round
     }
@@ -122,12 +155,23 @@ impl Host {
         round
     }
 
-    pub(super) fn receive_from_wire(&self, thorough: bool) -> Round {
-        let mut round = Round::default();
+    pub(super) fn release_acks(&self) {
+        let mut dispatch = lock(&self.progress.wire_dispatch);
+        dispatch.release_acks();
+        self.progress.wire_holds_acks.store(false, Relaxed);
+    }
+
+    pub(super) fn receive_from_wire(&self, caller: Caller) -> Round {
+        let (mut round, progress) = (Round::default(), &self.progress);
         let Some(wire) = self.wire.get() else { return round };
-        round.worked = wire.receive(thorough, |inbox| {
+        round.worked = wire.receive(caller == Caller::Woken, |inbox| {
+            let mut dispatch = lock(&progress.wire_dispatch);
+            // The progress thread releases them at each tick, and under this lock when it stops.
+            dispatch
+                .allow_holding_acks(caller == Caller::Program && progress.ticking.load(Relaxed));
             let mut watched = Watched::new(inbox);
-            self.engine().receive(&mut crate::lock(&self.progress.wire_dispatch), &mut watched);
+            self.engine().receive(&mut dispatch, &mut watched);
+            progress.wire_holds_acks.store(dispatch.holds_acks(), Relaxed);
             round |= watched.round;
         });
         if round.worked {

@@ -15,6 +15,8 @@ pub struct Round {
     pub one_sided: bool,
     /// It is in the middle of sending more than the link holds.
     pub serving: bool,
+    /// It read a stream of small records as fast as they came.
+    pub caught_up_with_stream: bool,
     /// It met a packet from another host that had first gone to another process.
     pub misdelivered: bool,
 }
@@ -25,6 +27,7 @@ impl BitOrAssign for Round {
         self.worked |= other.worked;
         self.one_sided |= other.one_sided;
         self.serving |= other.serving;
+        self.caught_up_with_stream |= other.caught_up_with_stream;
         self.misdelivered |= other.misdelivered;
     }
 }

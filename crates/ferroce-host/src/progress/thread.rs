@@ -10,7 +10,7 @@ use ferroce_types::{Error, Instant, Result};
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 
-use super::poller::POLLING;
+use super::poller::{Caller, POLLING};
 use super::{ALARM, KICK, NETWORK, Round, WIRE};
 use crate::host::now;
 use crate::local::{Peer, Wake};
@@ -36,6 +36,8 @@ struct Worker {
     /// Whether work was left undone.
     busy: bool,
     timer_went_off: bool,
+    /// Until then the program may be spinning, and lingering would take the core from it.
+    left_alone_from: Instant,
     next_cooling: Instant,
     /// Each hot peer's activity at the last cooling, in the order of the hot list.
     activities: Vec<u64>,
@@ -48,6 +50,7 @@ impl Host {
             next_tick: None,
             busy: false,
             timer_went_off: false,
+            left_alone_from: Instant::default(),
             next_cooling: Instant::default(),
             activities: Vec::new(),
         };
@@ -125,7 +128,7 @@ impl Worker {
             WIRE => {
                 progress.wire_is_armed.store(false, Release);
                 progress.wire_is_hot.store(true, Relaxed);
-                return host.receive_from_wire(true);
+                return host.receive_from_wire(Caller::Woken);
             }
             _ => match progress.switchboard.handle(token) {
                 Some(peer) if peer.answer_doorbell() => self.heat(peer),
@@ -141,19 +144,26 @@ impl Worker {
         let (host, progress) = (self.host, &self.host.progress);
         let time = now();
         if self.next_tick.is_none_or(|tick| tick <= time) {
-            let polling = progress.polls.swap(0, Relaxed) >= POLLING;
-            self.next_tick = polling.then(|| time + TICK);
+            let polls = progress.polls.swap(0, Relaxed);
+            if polls > 0 {
+                self.left_alone_from = time + COOLING;
+            }
+            self.next_tick = (polls >= POLLING).then(|| time + TICK);
+            if progress.ticking.swap(self.next_tick.is_some(), Relaxed) {
+                host.release_acks();
+            }
             let _ = progress.unattended.fetch_update(Relaxed, Relaxed, |score| Some(score * 7 / 8));
         }
         if time >= self.next_cooling {
             self.next_cooling = time + COOLING;
             self.cool();
         }
-        round |= host.deliver(true);
+        round |= host.deliver(Caller::Woken);
 
         self.busy = false;
         if self.next_tick.is_none() {
-            let serving = (round.one_sided || round.serving) && self.linger();
+            let wanted = round.one_sided && time >= self.left_alone_from || round.serving;
+            let serving = wanted && self.linger();
             self.busy = serving || !host.arm(Wake::Any, ROUNDS).1;
             return;
         }
@@ -174,7 +184,7 @@ impl Worker {
         let start = now();
         let mut last_work = start;
         loop {
-            let worked = self.host.deliver(false).worked;
+            let worked = self.host.deliver(Caller::Lingering).worked;
             let time = now();
             if worked {
                 last_work = time;

@@ -16,6 +16,8 @@ use crate::{Environment, Fault, Memory, Outlet, SendOperation, Target};
 const LOSSY_STRIDE: u32 = 64 << 10;
 /// On a lossless link, only the sequence space limits a READ.
 const LOSSLESS_STRIDE: u32 = 64 << 20;
+/// With this many requests unanswered, the program is not waiting for each.
+const STREAMING: usize = 8;
 
 /// Where the requester stands. Sequence numbers are widened to 64 bits, and
 /// `acknowledged <= next <= highest <= posted`.
@@ -129,6 +131,9 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             if self.is_reliable() { outlet.room_to_lend(length) } else { outlet.room(length) }
         });
         let Some(length) = room else { return Ok(None) };
+        if self.requester.cursor >= STREAMING {
+            outlet.expect_more();
+        }
         header.operation = operation;
         header.first = position == 0;
         header.last = length == remaining;
