@@ -1,5 +1,6 @@
 //! The connection manager across processes, namespaces and changing devices.
 
+mod calls;
 mod devices;
 mod load;
 mod namespaces;
