@@ -1,0 +1,185 @@
+//! The system's libibverbs, loaded at run time, and ownership of what it makes.
+
+use std::any::Any;
+use std::ffi::{CStr, c_int, c_void};
+use std::io;
+use std::ptr::NonNull;
+use std::sync::{Arc, OnceLock};
+
+use ferroce_types::{Error, Result, bail, ensure, error};
+
+use super::ffi::*;
+
+macro_rules! functions {
+    (
+        required { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* }
+        optional { $($newer:ident($($newer_argument:ty),*) -> $newer_result:ty;)* }
+    ) => {
+        /// The functions of libibverbs, which stays loaded for good.
+        pub struct Library {
+            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $(pub $newer: Option<unsafe extern "C" fn($($newer_argument),*) -> $newer_result>,)*
+        }
+
+        impl Library {
+            fn bind(find: impl Fn(&str) -> Option<NonNull<c_void>>) -> Result<Self> {
+                Ok(Self {
+                    $($name: {
+                        let name = stringify!($name);
+                        let found = find(name).ok_or_else(|| error!(ENODEV, "libibverbs lacks {name}"))?;
+                        // SAFETY: this is the function's signature in the library's stable ABI.
+                        unsafe { std::mem::transmute_copy(&found) }
+                    },)*
+                    $($newer: find(stringify!($newer)).map(|found| {
+                        // SAFETY: as above.
+                        unsafe { std::mem::transmute_copy(&found) }
+                    }),)*
+                })
+            }
+        }
+    };
+}
+
+functions! {
+    required {
+        ibv_get_device_list(*mut c_int) -> *mut *mut Device;
+        ibv_free_device_list(*mut *mut Device);
+        ibv_get_device_guid(*mut Device) -> u64;
+        ibv_open_device(*mut Device) -> *mut Context;
+        ibv_close_device(*mut Context) -> c_int;
+        ibv_query_device(*mut Context, *mut DeviceAttributes) -> c_int;
+        ibv_query_port(*mut Context, u8, *mut PortAttributes) -> c_int;
+        ibv_query_gid(*mut Context, u8, c_int, *mut Gid) -> c_int;
+        ibv_get_async_event(*mut Context, *mut AsyncEvent) -> c_int;
+        ibv_ack_async_event(*mut AsyncEvent);
+        ibv_alloc_pd(*mut Context) -> *mut Domain;
+        ibv_dealloc_pd(*mut Domain) -> c_int;
+        ibv_reg_mr(*mut Domain, *mut u8, usize, u32) -> *mut Region;
+        ibv_dereg_mr(*mut Region) -> c_int;
+        ibv_create_ah(*mut Domain, *mut AddressVector) -> *mut AddressHandle;
+        ibv_destroy_ah(*mut AddressHandle) -> c_int;
+        ibv_create_comp_channel(*mut Context) -> *mut Channel;
+        ibv_destroy_comp_channel(*mut Channel) -> c_int;
+        ibv_get_cq_event(*mut Channel, *mut *mut CompletionQueue, *mut usize) -> c_int;
+        ibv_ack_cq_events(*mut CompletionQueue, u32);
+        ibv_create_cq(*mut Context, c_int, usize, *mut Channel, c_int) -> *mut CompletionQueue;
+        ibv_resize_cq(*mut CompletionQueue, c_int) -> c_int;
+        ibv_destroy_cq(*mut CompletionQueue) -> c_int;
+        ibv_create_srq(*mut Domain, *mut SharedQueueShape) -> *mut SharedQueue;
+        ibv_modify_srq(*mut SharedQueue, *mut SharedQueueAttributes, c_int) -> c_int;
+        ibv_destroy_srq(*mut SharedQueue) -> c_int;
+        ibv_create_qp(*mut Domain, *mut QpShape) -> *mut QueuePair;
+        ibv_modify_qp(*mut QueuePair, *mut QpAttributes, u32) -> c_int;
+        ibv_query_qp(*mut QueuePair, *mut QpAttributes, u32, *mut QpShape) -> c_int;
+        ibv_destroy_qp(*mut QueuePair) -> c_int;
+        ibv_attach_mcast(*mut QueuePair, *const Gid, u16) -> c_int;
+        ibv_detach_mcast(*mut QueuePair, *const Gid, u16) -> c_int;
+    }
+    optional {
+        ibv_get_device_index(*mut Device) -> c_int;
+        _ibv_query_gid_table(*mut Context, *mut GidEntry, usize, u32, usize) -> isize;
+    }
+}
+
+impl Library {
+    /// Loads the library on the first call.
+    pub fn load() -> Result<&'static Self> {
+        static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
+        LIBRARY.get_or_init(Self::open).as_ref().map_err(Error::clone)
+    }
+
+    fn open() -> Result<Self> {
+        // SAFETY: the name ends in a zero, and the library's initializers need nothing from us.
+        let library = unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW) };
+        if library.is_null() {
+            // SAFETY: a failed `dlopen` leaves this thread a message.
+            let reason = unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy();
+            bail!(ENODEV, "{reason}: install rdma-core's libibverbs and its providers");
+        }
+        let find = |name: &str| {
+            // SAFETY: the library is open, and the name ends in a zero.
+            NonNull::new(unsafe { libc::dlsym(library, format!("{name}\0").as_ptr().cast()) })
+        };
+        // Only the drop-in is both libraries in one.
+        ensure!(
+            find("rdma_create_id").is_none(),
+            ENODEV,
+            "libibverbs is ferroce's own in this process: start it without `ferroce run`"
+        );
+        Self::bind(find)
+    }
+}
+
+/// An object that must outlive another.
+pub type Parent = Arc<dyn Any + Send + Sync>;
+
+/// Owns an object of the library, and keeps what it was made from.
+pub struct Handle<T> {
+    pointer: *mut T,
+    destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    parents: Vec<Parent>,
+}
+
+// SAFETY: every call of libibverbs may be made from any thread, at any time.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Handle<T> {
+    /// Takes the result of a call that gives null and sets errno when it fails to do `what`.
+    ///
+    /// # Safety
+    ///
+    /// `pointer` is null or a new object, which `destroy` frees and which needs only `parents`.
+    pub unsafe fn new(
+        pointer: *mut T,
+        destroy: unsafe extern "C" fn(*mut T) -> c_int,
+        parents: &[Parent],
+        what: &str,
+    ) -> Result<Self> {
+        if pointer.is_null() {
+            return Err(Error::system(format_args!("cannot {what}"), io::Error::last_os_error()));
+        }
+        Ok(Self { pointer, destroy, parents: parents.to_vec() })
+    }
+
+    #[inline]
+    pub fn pointer(&self) -> *mut T {
+        self.pointer
+    }
+
+    /// Destroys the object. If that fails it is leaked, with its parents.
+    pub fn close(mut self) -> Result<()> {
+        self.release()
+    }
+
+    fn release(&mut self) -> Result<()> {
+        let pointer = std::mem::take(&mut self.pointer);
+        if pointer.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the object is ours, its children are gone, and the pointer is now forgotten.
+        let status = unsafe { (self.destroy)(pointer) };
+        check(status, "destroy a verbs object")
+            .inspect_err(|_| std::mem::forget(std::mem::take(&mut self.parents)))
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    fn drop(&mut self) {
+        if let Err(error) = self.release() {
+            tracing::warn!("{error}");
+        }
+    }
+}
+
+/// Takes the status of a call: 0, an errno, or -1 with errno set. Providers also negate errnos.
+#[inline]
+pub fn check(status: c_int, what: &str) -> Result<()> {
+    let error = match status {
+        0 => return Ok(()),
+        -1 => io::Error::last_os_error(),
+        errno => io::Error::from_raw_os_error(errno.saturating_abs()),
+    };
+    Err(Error::system(format_args!("cannot {what}"), error))
+}

@@ -1,0 +1,125 @@
+//! The choice between the software device and the kernel's devices.
+
+pub(crate) mod kernel;
+pub(crate) mod seam;
+pub(crate) mod software;
+
+use std::fmt;
+use std::str::FromStr;
+
+pub(crate) use seam::{Addresses, Data, Either, Raw, Report, Work, on};
+
+use crate::verbs::Device;
+use crate::{Error, ErrorKind, Result};
+
+const VARIABLE: &str = "FERROCE_BACKEND";
+
+/// What carries RDMA for the program: ferroce's software device, or the kernel's devices.
+///
+/// Calls that are given none use [`Backend::from_env`]. Objects of different back ends do not mix,
+/// but one program may use both. A clone is another handle to the same back end.
+#[derive(Clone)]
+pub struct Backend(pub(crate) Raw!(Backend));
+
+/// The names of the back ends. They parse from, and print as, `software` and `kernel`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BackendKind {
+    /// A device in this process for each network interface. It needs no hardware or privilege.
+    Software,
+    /// The kernel's connection manager and the system's libibverbs, for real adapters.
+    Kernel,
+}
+
+impl Backend {
+    /// The software back end of the calling thread's network namespace.
+    pub fn software() -> Result<Self> {
+        ferroce_host::init_logging();
+        let backend = software::Backend::new()
+            .map_err(|error| Error::from(error).during("cannot start the software back end"))?;
+        Ok(Self(Either::Software(backend)))
+    }
+
+    /// The kernel back end. Fails with [`ErrorKind::NoDevice`] if that has no device.
+    pub fn kernel() -> Result<Self> {
+        ferroce_host::init_logging();
+        let backend = kernel::Backend::new().map_err(|error| {
+            let error = Error::from(error).during("the kernel back end has no device");
+            error.advise("or choose the software back end").with_kind(ErrorKind::NoDevice)
+        })?;
+        Ok(Self(Either::Kernel(backend)))
+    }
+
+    /// The back end of that name.
+    pub fn new(kind: BackendKind) -> Result<Self> {
+        match kind {
+            BackendKind::Software => Self::software(),
+            BackendKind::Kernel => Self::kernel(),
+        }
+    }
+
+    /// The back end that `FERROCE_BACKEND` names.
+    ///
+    /// If that is unset or empty, it is the kernel where that has a device, and otherwise the
+    /// software back end. Under `ferroce run` the kernel never has one.
+    pub fn from_env() -> Result<Self> {
+        match std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
+            None => Self::kernel().or_else(|_| Self::software()),
+            Some(name) => {
+                let kind = name.to_string_lossy().parse();
+                Self::new(kind.map_err(|error: Error| error.during(VARIABLE))?)
+            }
+        }
+    }
+
+    /// Which one this is.
+    pub fn kind(&self) -> BackendKind {
+        self.0.kind()
+    }
+
+    /// The devices that it has now.
+    pub fn devices(&self) -> Result<Vec<Device>> {
+        on!(&self.0, |backend, wrap| {
+            Ok(backend.devices()?.into_iter().map(|raw| Device::new(self, wrap(raw))).collect())
+        })
+    }
+}
+
+impl<S, K> Either<S, K> {
+    pub(crate) fn kind(&self) -> BackendKind {
+        match self {
+            Self::Software(_) => BackendKind::Software,
+            Self::Kernel(_) => BackendKind::Kernel,
+        }
+    }
+}
+
+impl fmt::Debug for Backend {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("Backend").field(&self.kind()).finish()
+    }
+}
+
+impl fmt::Display for BackendKind {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Software => "software",
+            Self::Kernel => "kernel",
+        })
+    }
+}
+
+impl FromStr for BackendKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "software" => Ok(Self::Software),
+            "kernel" => Ok(Self::Kernel),
+            _ => {
+                let message = format!("there is no back end {name:?}: choose software or kernel");
+                Err(Error::new(ErrorKind::UnknownBackend, message))
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! How any number of threads or tasks wait on one pipe.
+//!
+//! One of them has the [`Turn`]: it sleeps on the descriptors, drains them, and wakes the rest. A
+//! waiter arms its queue and makes its last attempt under the lock that guards the turn, so whatever
+//! completes after that attempt wakes the sleeper, and through it the waiter.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::{MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::Pipe;
+use crate::Result;
+use crate::sync::{Deadline, lock, sleep};
+use crate::verbs::CompletionChannel;
+
+const ATTEMPTS_PER_CLOCK_READING: u32 = 32;
+/// After this long, the peer may be waiting for our core.
+const SELFISH_SPIN: Duration = Duration::from_micros(10);
+
+/// Which completions a waiter needs.
+#[derive(Clone, Copy)]
+pub(crate) enum Side {
+    Send,
+    Receive,
+}
+
+/// The right to sleep on the pipe's descriptors.
+pub(crate) struct Turn<'a>(&'a Pipe);
+
+impl<'a> Turn<'a> {
+    /// Takes it, unless somebody has it. Then the guard comes back.
+    pub fn take(
+        pipe: &'a Pipe,
+        mut has_sleeper: MutexGuard<'a, bool>,
+    ) -> Result<Self, MutexGuard<'a, bool>> {
+        if std::mem::replace(&mut *has_sleeper, true) { Err(has_sleeper) } else { Ok(Self(pipe)) }
+    }
+
+    /// Drains the descriptors that are readable: the completion channel's and the connection's.
+    pub fn absorb(&self, [completions, events]: [bool; 2]) -> Result<()> {
+        if completions {
+            self.0.channel().drain()?;
+        }
+        if events { self.0.handle_events() } else { Ok(()) }
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        *lock(&self.0.has_sleeper) = false;
+        self.0.woken.notify_all();
+    }
+}
+
+impl Pipe {
+    pub fn channel(&self) -> &CompletionChannel {
+        self.sends.channel()
+    }
+
+    /// How long polling may pay. The end of the handshake is not found by polling.
+    pub fn spin_time(&self) -> Duration {
+        if self.established.load(Acquire) { self.spin } else { Duration::ZERO }
+    }
+
+    /// Arms a queue. The caller makes its last attempt while it holds the guard.
+    pub fn arm(&self, side: Side) -> Result<MutexGuard<'_, bool>> {
+        let has_sleeper = lock(&self.has_sleeper);
+        match side {
+            Side::Send => self.sends.arm()?,
+            Side::Receive => self.receives.arm()?,
+        }
+        Ok(has_sleeper)
+    }
+
+    /// Repeats `attempt` until it gives something: at first at once, then after each sleep.
+    #[inline]
+    pub(super) fn wait<T>(
+        &self,
+        side: Side,
+        timeout: Option<Duration>,
+        mut attempt: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<T> {
+        if let Some(done) = attempt()? {
+            return Ok(done);
+        }
+        let (start, deadline) = (Instant::now(), Deadline::after(timeout));
+        let spin = self.spin_time().min(timeout.unwrap_or(Duration::MAX));
+        let mut spun = Duration::ZERO;
+        while spun < spin {
+            if spun > SELFISH_SPIN {
+                std::thread::yield_now();
+            }
+            for _ in 0..ATTEMPTS_PER_CLOCK_READING {
+                if let Some(done) = attempt()? {
+                    return Ok(done);
+                }
+            }
+            spun = start.elapsed();
+        }
+        self.sleep_until(side, deadline, &mut attempt)
+    }
+
+    fn sleep_until<T>(
+        &self,
+        side: Side,
+        deadline: Deadline,
+        attempt: &mut impl FnMut() -> Result<Option<T>>,
+    ) -> Result<T> {
+        loop {
+            let has_sleeper = self.arm(side)?;
+            if let Some(done) = attempt()? {
+                return Ok(done);
+            }
+            // With no time left there is still one look at the descriptors.
+            let left = deadline.left();
+            match (Turn::take(self, has_sleeper), left) {
+                (Ok(turn), _) => turn.absorb(self.sleep(left)?)?,
+                (Err(guard), Some(left)) => drop(self.woken.wait_timeout(guard, left)),
+                (Err(guard), None) => drop(self.woken.wait(guard).map_err(PoisonError::into_inner)),
+            }
+            if let Some(done) = attempt()? {
+                return Ok(done);
+            }
+            deadline.check(match side {
+                Side::Send => "the peer to take what was sent",
+                Side::Receive => "a message",
+            })?;
+        }
+    }
+
+    fn sleep(&self, timeout: Option<Duration>) -> Result<[bool; 2]> {
+        match &self.events {
+            Some(events) => sleep([self.channel().as_fd(), events.as_fd()], timeout),
+            None => sleep([self.channel().as_fd()], timeout).map(|[readable]| [readable, false]),
+        }
+    }
+}
