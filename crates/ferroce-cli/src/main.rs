@@ -1,7 +1,10 @@
 //! The `ferroce` command.
 
+mod backend;
+mod devices;
 mod env;
 mod library;
+mod ping;
 mod run;
 mod settings;
 
@@ -23,6 +26,10 @@ struct Arguments {
 enum Command {
     /// Run a program on ferroce's libibverbs and librdmacm
     Run(run::Run),
+    /// Connect, and time a few verified round trips
+    Ping(ping::Ping),
+    /// List the RDMA devices and their addresses
+    Devices(devices::Devices),
     /// Print the variables that `run` sets, for a shell or a CI job
     Env(env::Env),
 }
@@ -33,6 +40,8 @@ fn main() -> ExitCode {
     unsafe { settings.export() };
     match command {
         Command::Run(run) => run.execute(),
+        Command::Ping(ping) => ping.execute(),
+        Command::Devices(devices) => devices.execute(),
         Command::Env(env) => env.execute(&settings),
     }
 }
