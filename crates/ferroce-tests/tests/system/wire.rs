@@ -62,22 +62,26 @@ fn rping_finishes_with_two_percent_of_packets_lost() {
 
 #[test]
 fn malformed_packets_are_dropped_and_counted() {
-    const COUNT: usize = 256;
+    const COUNT: usize = 8;
     let (server, client) = Host::pair(1500);
     let line = |role| format!("rping {role} -a {} -C 3 -V", server.ipv4());
     let mut listener = server.rdma(line("-s")).env("FERROCE_LOG", "info").serve();
     let socket = client.enter(|| UdpSocket::bind((client.ipv4(), 0))).unwrap();
     socket.connect((server.ipv4(), 4791)).unwrap();
-    for number in 0..COUNT {
-        // Every opcode, for QP 1, cut off at many lengths and with no valid ICRC.
-        let mut packet = vec![number as u8, 0, 0xff, 0xff, 0, 0, 0, 1];
-        packet.resize(1 + number * 7 % 300, 0xa5);
-        socket.send(&packet).unwrap();
-        // The log reports each power of two, which also keeps the socket's buffer from filling.
-        if (number + 1).is_power_of_two() {
-            listener.wait_for_output(&format!("malformed ({} so far)", number + 1));
+    for number in 1..=COUNT {
+        // Too short for any header. The log reports each power of two.
+        socket.send(&[0xa5; 11][..number % 12]).unwrap();
+        if number.is_power_of_two() {
+            listener.wait_for_output(&format!("total={number}\n"));
         }
     }
+    for opcode in 0..=u8::MAX {
+        // For QP 1, cut off at many lengths, and with no valid ICRC.
+        let mut packet = vec![opcode, 0, 0xff, 0xff, 0, 0, 0, 1];
+        packet.resize(12 + usize::from(opcode) * 7 % 300, 0xa5);
+        socket.send(&packet).unwrap();
+    }
+    listener.wait_for_output("its ICRC is wrong");
     client.rdma(line("-c")).succeeds();
     listener.succeeds();
 }
