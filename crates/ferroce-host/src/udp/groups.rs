@@ -19,6 +19,7 @@ pub struct Membership {
 
 impl Wire {
     /// Receives what other hosts send to `group` on `interface`. A group may be joined many times.
+    /// The packets of an IPv4 group also reach this host's processes that have not joined it.
     pub fn join_group(self: &Arc<Self>, group: IpAddr, interface: u32) -> Result<Membership> {
         let group = group.to_canonical();
         ensure!(group.is_multicast(), EINVAL, "{group} is not a multicast address");

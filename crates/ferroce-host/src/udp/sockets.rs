@@ -73,11 +73,13 @@ pub fn open_receiver(namespace: &Namespace, family: Family, port: u16) -> Result
     let large = (SOL_SOCKET, libc::SO_RCVBUF, BUFFER_SIZE);
     let socket = family.socket(namespace, &[first, second, third, shared, large])?;
 
-    let only_joined_groups =
-        family.choose((SOL_IP, libc::IP_MULTICAST_ALL, 0), (SOL_IPV6, libc::IPV6_MULTICAST_ALL, 0));
+    // On IPv4 every process gets the packets of any joined group. If only one socket wanted them,
+    // some kernels would treat them as unicast and steer them to another socket of the port.
+    let groups =
+        family.choose((SOL_IP, libc::IP_MULTICAST_ALL, 1), (SOL_IPV6, libc::IPV6_MULTICAST_ALL, 0));
     // RoCE senders leave the UDP checksum zero, on IPv6 too.
     let no_checksum = (SOL_UDP, libc::UDP_NO_CHECK6_RX, 1);
-    for (level, name, value) in [only_joined_groups, no_checksum, (SOL_UDP, libc::UDP_GRO, 1)] {
+    for (level, name, value) in [groups, no_checksum, (SOL_UDP, libc::UDP_GRO, 1)] {
         if let Err(error) = set_number(&socket, level, name, value) {
             tracing::debug!("doing without UDP socket option {level}/{name}: {error}");
         }

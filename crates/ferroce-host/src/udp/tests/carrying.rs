@@ -173,16 +173,18 @@ fn what_the_kernel_refuses_is_counted() {
 }
 
 #[test]
-fn only_members_on_other_hosts_get_a_groups_packets() {
+fn a_groups_packets_reach_its_one_member_among_other_processes() {
     let (here, there) = Lab::pair(1500);
-    let (sender, member, bystander) = (open(&here), open(&there), open(&there));
+    let (sender, _bystander, member) = (open(&here), open(&there), open(&there));
+    // The steering program sends what it does not know to the bystander.
+    member.adopt_block(2);
     for (addresses, group) in FAMILIES.into_iter().zip(["239.1.1.1", "ff0e::101"]) {
         let join = |wire| crate::udp::Wire::join_group(wire, ip(group), Lab::INTERFACE).unwrap();
         let (_own, first, second) = (join(&sender), join(&member), join(&member));
         drop(first);
         assert!(send(&sender, &flow((addresses.0, group)), 0xff_ffff, b"all"));
         assert_eq!(expect(&member, 1)[0].flow.destination, ip(group));
-        assert!(drain(&bystander, true).is_empty() && drain(&sender, true).is_empty());
+        assert!(drain(&sender, true).is_empty());
         drop(second);
         assert!(!there.run("ip maddress show dev wire0").contains(group));
     }
