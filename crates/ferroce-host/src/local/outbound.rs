@@ -25,7 +25,7 @@ pub const MOST_LENT: u32 = 1 << 20;
 /// Data leaves this much of the ring to acknowledgements and management datagrams.
 const RESERVE: usize = 16 << 10;
 /// How far ahead of a stream the cache lines are taken.
-const PREFETCH: u64 = 6 * LINE as u64;
+const PREFETCH: u64 = 4 * LINE as u64;
 /// Datagrams are dropped once this much waits for a peer that does not read; answers at twice that.
 const MOST_BACKLOG_BYTES: usize = 16 << 20;
 
@@ -391,9 +391,11 @@ impl Drop for LocalOutlet<'_> {
             }
             // A lone message must not do this: the peer would miss its cache on the line after it.
             if self.streaming {
-                rings
-                    .shared
-                    .prefetch_for_writing(rings.outgoing_offset(rings.produced() + PREFETCH));
+                for ahead in (0..PREFETCH).step_by(LINE) {
+                    rings
+                        .shared
+                        .prefetch_for_writing(rings.outgoing_offset(rings.produced() + ahead));
+                }
             }
         }
     }

@@ -10,6 +10,7 @@
 //! A program that arms a completion queue, or finds a channel empty, arms the links itself.
 
 mod alarm;
+mod anticipation;
 mod poller;
 mod round;
 mod switchboard;
@@ -25,6 +26,7 @@ use rustix::event::EventfdFlags;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 use self::alarm::Alarm;
+use self::anticipation::Anticipation;
 pub use self::round::{Round, Watched, is_one_sided};
 pub use self::switchboard::Listener;
 use self::switchboard::Switchboard;
@@ -54,6 +56,7 @@ pub struct Progress {
     ticking: AtomicBool,
     /// Positive while one-sided requests tend to arrive when the program is not polling.
     unattended: AtomicI32,
+    anticipation: Anticipation,
     pub alarm: Alarm,
     pub switchboard: Switchboard,
     kick: Descriptor,
@@ -80,6 +83,7 @@ impl Progress {
             wire_holds_acks: false.into(),
             ticking: false.into(),
             unattended: 0.into(),
+            anticipation: Anticipation::default(),
             alarm,
             switchboard,
             kick,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ferroce_types::Instant;
 
+use super::anticipation::PATIENCE;
 use super::{Round, Watched};
 use crate::host::now;
 use crate::local::{Peer, Wake};
@@ -24,7 +25,7 @@ const ROUNDS_BEFORE_SLEEP: usize = 4;
 
 /// A reader on the heels of a stream takes each cache line from the writer twice, and answers each
 /// record by itself. So it lets the stream get this far ahead.
-const STREAM_PAUSE: Duration = Duration::from_nanos(1500);
+const STREAM_PAUSE: Duration = Duration::from_micros(2);
 
 /// Which kind of thread delivers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,7 +47,10 @@ impl Host {
     #[inline]
     pub(crate) fn poll(&self, polling: bool) {
         let progress = &self.progress;
-        let round = self.deliver(Caller::Program);
+        let mut round = self.deliver(Caller::Program);
+        if round.worked && !round.requested && progress.anticipation.is_active() {
+            round |= self.await_answer();
+        }
         let polls = progress.polls.load(Relaxed);
         if polling && polls < POLLING {
             // A poll that finds work can take long, so a few of those count as many.
@@ -60,6 +64,17 @@ impl Host {
         if empty % TIMERS_EVERY == TIMERS_EVERY - 1 {
             self.handle_silence(empty + 1);
         }
+    }
+
+    #[inline(never)]
+    fn await_answer(&self) -> Round {
+        let deadline = now() + PATIENCE;
+        let mut round = Round::default();
+        while !round.requested && now() < deadline {
+            round |= self.deliver(Caller::Program);
+        }
+        self.progress.anticipation.handle_wait(round.one_sided);
+        round
     }
 
     /// Polls for a moment, or until `done`. Returns whether it is.

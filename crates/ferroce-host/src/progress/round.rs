@@ -11,6 +11,8 @@ use crate::Region;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Round {
     pub worked: bool,
+    /// It met a request of any kind.
+    pub requested: bool,
     /// It met a one-sided request.
     pub one_sided: bool,
     /// It is in the middle of sending more than the link holds.
@@ -25,6 +27,7 @@ impl BitOrAssign for Round {
     #[inline]
     fn bitor_assign(&mut self, other: Self) {
         self.worked |= other.worked;
+        self.requested |= other.requested;
         self.one_sided |= other.one_sided;
         self.serving |= other.serving;
         self.caught_up_with_stream |= other.caught_up_with_stream;
@@ -62,6 +65,7 @@ impl<I: Inbox<Region>> Inbox<Region> for Watched<'_, I> {
     #[inline]
     fn peek(&mut self) -> Option<Arrival<'_, Self::Payload<'_>>> {
         let arrival = self.inbox.peek()?;
+        self.round.requested |= !arrival.header.operation.is_response();
         self.round.one_sided |= is_one_sided(arrival.header);
         self.round.misdelivered |=
             arrival.origin == Origin::RelayedWire && arrival.header.destination_qp != MANAGEMENT_QP;

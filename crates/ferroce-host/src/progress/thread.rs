@@ -160,6 +160,10 @@ impl Worker {
         }
         round |= host.deliver(Caller::Woken);
 
+        if round.one_sided && time < self.left_alone_from {
+            progress.anticipation.handle_missed_request();
+        }
+
         self.busy = false;
         if self.next_tick.is_none() {
             let wanted = round.one_sided && time >= self.left_alone_from || round.serving;
