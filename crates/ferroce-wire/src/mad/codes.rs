@@ -1,4 +1,4 @@
-//! The numbers in the connection manager's messages. Unknown ones are kept as they came.
+//! The numbers in management datagrams. Unknown ones are kept as they came.
 
 use std::fmt;
 
@@ -58,6 +58,27 @@ codes! {
         INVALID_MTU = 26 "the peer cannot use the path's MTU",
         CONSUMER = 28 "the peer refused, or its listener is for another address or type",
         VENDOR_OPTION = 35 "the peer does not support the vendor options",
+    }
+
+    /// What a MAD asks of the subnet administrator, or answers.
+    SaMethod(u8) {
+        GET = 0x01 "a query",
+        SET = 0x02 "a join",
+        DELETE = 0x15 "a leave",
+        GET_RESPONSE = 0x81 "the answer to a query or a join",
+        DELETE_RESPONSE = 0x95 "the answer to a leave",
+    }
+
+    /// How a request to the subnet administrator ended.
+    SaStatus(u16) {
+        SUCCESS = 0 "success",
+        BUSY = 0x0001 "it is busy",
+        UNSUPPORTED = 0x000c "it does not support the request",
+        NO_RESOURCES = 0x0100 "it has no resources",
+        INVALID = 0x0200 "the request does not fit the group's keys, or the port's partitions",
+        NO_RECORDS = 0x0300 "it knows no such port or group in that partition",
+        INVALID_GID = 0x0500 "the GID is not a group's",
+        INCOMPLETE = 0x0600 "the request leaves too much out",
     }
 
     /// How the lookup of a datagram service ended.

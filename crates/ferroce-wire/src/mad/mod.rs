@@ -1,4 +1,4 @@
-//! Management datagrams: the common header, and the connection manager's messages.
+//! Management datagrams: the common header, the connection manager's messages, and [`sa`].
 //!
 //! Parsing never panics, and keeps every bit that is not reserved.
 
@@ -6,6 +6,7 @@ mod codes;
 mod header;
 mod layout;
 mod messages;
+pub mod sa;
 
 pub use codes::{RejectReason, SidrStatus, Subject};
 pub use header::MadHeader;
@@ -22,7 +23,7 @@ const CM_CLASS: u8 = 0x07;
 const CM_CLASS_VERSION: u8 = 2;
 const METHOD_SEND: u8 = 0x03;
 
-/// Why bytes are not a CM MAD.
+/// Why bytes are not the MAD that was expected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum MadError {
     /// It has the wrong size.
@@ -43,6 +44,12 @@ pub enum MadError {
     /// Its message is unknown, or is LAP or APR, which RoCE does not use.
     #[error("CM attribute {0:#06x} is not supported")]
     Attribute(u16),
+    /// It is not for the subnet administrator's class and version.
+    #[error("MAD class {0:#04x}, version {1}, is not the subnet administrator's")]
+    NotAdministration(u8, u8),
+    /// It is about neither a path nor a multicast group.
+    #[error("SA attribute {0:#06x} is not supported")]
+    Record(u16),
 }
 
 /// A MAD of the connection manager's class.
