@@ -76,6 +76,7 @@ impl Connections {
 
         self.remember_peer(local_id, reply.guid, reply.local_id, remote_qp);
         self.enter(local_id, State::ReplyReceived);
+        self.last_accepted = Some(local_id);
         let queue_pair = &mut self.get(local_id).queue_pair;
         queue_pair.send_psn = reply.starting_psn;
         queue_pair.responder_resources = reply.initiator_depth;

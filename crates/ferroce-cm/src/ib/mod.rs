@@ -73,6 +73,8 @@ pub(crate) struct Connections {
     open_lookups: BTreeSet<(IpAddr, u32)>,
     /// At most one for each connection.
     deadlines: BTreeSet<(Instant, u32)>,
+    /// The connection whose request was the last to be accepted.
+    last_accepted: Option<u32>,
     notices: VecDeque<(Id, Notice)>,
 }
 

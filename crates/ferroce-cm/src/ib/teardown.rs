@@ -61,6 +61,11 @@ impl Connections {
             let remote_id = if reject.subject == Subject::REQUEST { 0 } else { reject.local_id };
             self.find(reject.remote_id, remote_id)?.local_id
         };
+        if reject.reason == RejectReason::INVALID_SERVICE_ID
+            && self.ask_again(environment, local_id)
+        {
+            return Ok(());
+        }
         match self.get(local_id).state {
             State::RequestSent | State::RequestReceived | State::ReplySent => self.close(local_id),
             State::ReplyReceived | State::Established | State::DisconnectSent => {

@@ -15,6 +15,8 @@ pub(super) const RESPONSE_TIMEOUT: u8 = 20;
 const SERVICE_TIMEOUT: u8 = 24;
 pub(super) const MAX_RETRIES: u8 = 15;
 const MAX_EXPONENT: u8 = 31;
+/// How often a request waits for a listener to come back: 2, 4, ... 256 ms.
+const LISTENER_RETRIES: u8 = 8;
 
 /// The time that an exponent stands for, rounded to a power of two of milliseconds as Linux does.
 pub(super) fn duration(exponent: u8) -> Duration {
@@ -111,6 +113,31 @@ impl Connections {
             self.set_peer_block(local_id, block);
         }
         self.set_deadline(local_id, Some(deadline));
+    }
+
+    /// Repeats a request that found no listener, if the last connection made is to the same
+    /// service and still stands. Returns whether it will.
+    ///
+    /// Some servers say over a first connection that they are ready for a second, and only then
+    /// listen again. They rely on the client being as slow as it is on Linux.
+    pub(super) fn ask_again(&mut self, environment: &mut dyn Environment, local_id: u32) -> bool {
+        let connection = &self.all[&local_id];
+        let (State::RequestSent, Some(unanswered)) = (connection.state, &connection.unanswered)
+        else {
+            return false;
+        };
+        let server_lives =
+            self.last_accepted.and_then(|id| self.all.get(&id)).is_some_and(|last| {
+                last.state == State::Established
+                    && last.service_id == connection.service_id
+                    && last.way.envelope.destination == connection.way.envelope.destination
+            });
+        let retries = connection.max_retries - unanswered.retries_left;
+        if !server_lives || retries >= LISTENER_RETRIES {
+            return false;
+        }
+        self.set_deadline(local_id, Some(environment.now() + Duration::from_millis(2 << retries)));
+        true
     }
 
     /// Tells a peer that repeats itself that the program has yet to answer.

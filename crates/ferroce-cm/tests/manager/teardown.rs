@@ -207,3 +207,32 @@ fn a_lost_device_takes_its_ids_but_not_wildcard_listeners() {
     }
     world.establish(SERVER);
 }
+
+/// A client that is still connected to a server whose listener has gone, and asks once more.
+fn asking_a_server_that_stopped_listening() -> World {
+    let mut world = World::new();
+    let listener = world.server.listen(Tcp, SERVER, 0);
+    world.establish(SERVER);
+    call!(world.server, destroy_id(listener)).unwrap();
+    world.client.connect(Tcp, SERVER);
+    assert_eq!(world.deliver(), ["REQ", "REJ"]);
+    world.client.expect_nothing();
+    world
+}
+
+#[test]
+fn a_connected_server_may_listen_again_a_little_late() {
+    let mut world = asking_a_server_that_stopped_listening();
+    world.server.listen(Tcp, SERVER, 0);
+    assert_eq!(world.step(), ["REQ"]);
+    assert_eq!(world.milliseconds(), 2);
+    world.server.request();
+}
+
+#[test]
+fn a_listener_that_stays_away_is_reported_after_half_a_second() {
+    let mut world = asking_a_server_that_stopped_listening();
+    world.settle();
+    assert_eq!(world.milliseconds(), 510);
+    world.client.expect(Rejected, 8);
+}

@@ -65,6 +65,7 @@ matrix! {
     rc_pingpong: loopback interface mtu_1500 mtu_9000 linux_server linux_client;
     ud_pingpong: loopback interface mtu_1500 linux_server linux_client;
     srq_pingpong: loopback interface mtu_1500 linux_server linux_client;
+    pingpong_by_first_gid: loopback interface mtu_1500;
     pingpong_by_lid: loopback interface;
     perftest: loopback interface mtu_1500 mtu_9000;
     perftest_with_cm: loopback interface mtu_1500 mtu_9000;
@@ -189,7 +190,12 @@ fn pingpong(ends: &Ends, command: &str) {
 
 fn rc_pingpong(ends: &Ends) {
     pingpong(ends, "ibv_rc_pingpong -g 1");
-    pingpong(ends, "ibv_rc_pingpong -g 0 -e");
+    pingpong(ends, "ibv_rc_pingpong -g 1 -e");
+}
+
+/// Not against Linux, whose first GID is link-local.
+fn pingpong_by_first_gid(ends: &Ends) {
+    pingpong(ends, "ibv_rc_pingpong -g 0");
 }
 
 fn ud_pingpong(ends: &Ends) {
