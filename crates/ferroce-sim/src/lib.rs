@@ -1,0 +1,29 @@
+//! ferroce's real engine, in many processes on many hosts, on virtual time and a seeded network.
+//!
+//! Internal to ferroce, with no stable interface. One thread runs everything, so a seed replays
+//! exactly. [`Simulation`] is the world, [`Endpoint`] a queue pair in it, and [`scenario`] the random
+//! test. A broken rule is a panic.
+#![forbid(unsafe_code)]
+
+mod endpoint;
+mod link;
+mod local;
+mod memory;
+mod platform;
+mod random;
+pub mod scenario;
+mod simulation;
+mod wire;
+mod world;
+
+pub use endpoint::{Endpoint, QKEY, Registered, Tuning};
+pub use local::RingShape;
+pub use memory::Buffer;
+pub use platform::Sim;
+pub use random::Random;
+pub use simulation::{Process, Simulation};
+pub use wire::Weather;
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

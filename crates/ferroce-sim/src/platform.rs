@@ -1,0 +1,217 @@
+//! One simulated process's view of its host.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use ferroce_engine::{Flow, Platform, PortPolicy, Signal};
+use ferroce_types::{Instant, Result, Route, ensure};
+
+use crate::link::{SimLink, Way};
+use crate::world::{Event, Holder, LOOPBACK, Shared, address};
+use crate::{Buffer, lock};
+
+/// The engine's platform in a simulation.
+pub struct Sim {
+    world: Shared,
+    process: usize,
+    woken: Arc<AtomicBool>,
+}
+
+impl Sim {
+    pub(crate) fn new(world: &Shared, process: usize) -> Self {
+        Self { world: Arc::clone(world), process, woken: Arc::default() }
+    }
+
+    /// Whether any of the process's descriptors has become readable since the last call.
+    pub fn take_wake_up(&self) -> bool {
+        self.woken.swap(false, Relaxed)
+    }
+
+    fn link(&self, way: Way) -> SimLink {
+        SimLink { world: Arc::clone(&self.world), process: self.process, way }
+    }
+
+    fn hold(&self, held: Held) -> Claim {
+        Claim { world: Arc::clone(&self.world), process: self.process, held }
+    }
+}
+
+pub struct Claim {
+    world: Shared,
+    process: usize,
+    held: Held,
+}
+
+enum Held {
+    Name(String),
+    Group(IpAddr),
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let mut world = lock(&self.world);
+        match &self.held {
+            _ if world.processes[self.process].is_dead => {}
+            Held::Name(name) => drop(world.host_of(self.process).names.remove(name)),
+            Held::Group(group) => world.processes[self.process].groups.retain(|own| own != group),
+        }
+    }
+}
+
+/// A non-blocking descriptor.
+pub struct Flag {
+    raised: AtomicBool,
+    woken: Arc<AtomicBool>,
+}
+
+impl Flag {
+    /// Whether it is readable.
+    pub fn is_raised(&self) -> bool {
+        self.raised.load(Relaxed)
+    }
+}
+
+impl Signal for Flag {
+    fn raise(&self) {
+        self.raised.store(true, Relaxed);
+        self.woken.store(true, Relaxed);
+    }
+
+    fn lower(&self) {
+        self.raised.store(false, Relaxed);
+    }
+
+    fn is_blocking(&self) -> bool {
+        false
+    }
+
+    fn wait(&self, _: Option<Duration>) -> Result<()> {
+        panic!("a simulated process cannot sleep, since nothing else would run");
+    }
+}
+
+impl Platform for Sim {
+    type Memory = Buffer;
+    type Link = SimLink;
+    type Claim = Claim;
+    type Signal = Flag;
+
+    fn now(&self) -> Instant {
+        lock(&self.world).now
+    }
+
+    fn wake_at(&self, deadline: Instant) {
+        let mut world = lock(&self.world);
+        let alarm = &mut world.processes[self.process].alarm;
+        if alarm.is_none_or(|alarm| deadline < alarm) {
+            *alarm = Some(deadline);
+            let delay = deadline - world.now + world.random.up_to(Duration::from_micros(60));
+            world.schedule(delay, self.process, Event::Alarm(deadline));
+        }
+    }
+
+    fn random(&self) -> u64 {
+        lock(&self.world).random.bits()
+    }
+
+    fn signal(&self) -> Result<Flag> {
+        Ok(Flag { raised: false.into(), woken: Arc::clone(&self.woken) })
+    }
+
+    fn is_inherited(&self) -> bool {
+        false
+    }
+
+    fn claim(&self, name: &str) -> Result<Option<Claim>> {
+        let mut world = lock(&self.world);
+        ensure!(!world.processes[self.process].is_dead, EBADF, "the process has ended");
+        let names = &mut world.host_of(self.process).names;
+        if names.contains_key(name) {
+            return Ok(None);
+        }
+        names.insert(name.into(), Holder { process: self.process, was_sought: false });
+        Ok(Some(self.hold(Held::Name(name.into()))))
+    }
+
+    fn is_claimed(&self, name: &str) -> Result<bool> {
+        let mut world = lock(&self.world);
+        let holder = world.host_of(self.process).names.get_mut(name);
+        Ok(holder.map(|holder| holder.was_sought = true).is_some())
+    }
+
+    fn claimed_names(&self, prefix: &str) -> Result<Vec<String>> {
+        let mut world = lock(&self.world);
+        let names = world.host_of(self.process).names.keys();
+        Ok(names.filter(|name| name.starts_with(prefix)).cloned().collect())
+    }
+
+    fn was_sought(&self, claim: &Claim) -> bool {
+        let Held::Name(name) = &claim.held else { return false };
+        let mut world = lock(&self.world);
+        let holder = world.host_of(self.process).names.get_mut(name);
+        holder.is_some_and(|holder| std::mem::take(&mut holder.was_sought))
+    }
+
+    fn local_link(&self, name: &str) -> Result<Option<SimLink>> {
+        let mut world = lock(&self.world);
+        let Some(holder) = world.host_of(self.process).names.get(name) else { return Ok(None) };
+        let peer = holder.process;
+        world.rings.entry((self.process, peer)).or_default();
+        world.rings.entry((peer, self.process)).or_default();
+        Ok(Some(self.link(Way::Local(peer))))
+    }
+
+    fn open_wire(&self) -> Result<()> {
+        lock(&self.world).processes[self.process].has_wire = true;
+        Ok(())
+    }
+
+    fn adopt_block(&self, block: u16) {
+        lock(&self.world).processes[self.process].blocks.push(block);
+    }
+
+    fn wire_link(&self, flow: &Flow, _: u32) -> Result<SimLink> {
+        self.open_wire().map(|()| self.link(Way::Wire(*flow)))
+    }
+
+    fn wire_capacity(&self) -> u32 {
+        208 << 10
+    }
+
+    fn join_group(&self, group: IpAddr, _: u32) -> Result<Claim> {
+        self.open_wire()?;
+        lock(&self.world).processes[self.process].groups.push(group);
+        Ok(self.hold(Held::Group(group)))
+    }
+
+    fn route(&self, source: Option<IpAddr>, destination: IpAddr, _: u32) -> Result<Route> {
+        if destination.is_loopback() {
+            let source = source.unwrap_or(destination);
+            return Ok(Route { interface: LOOPBACK, source, hop_limit: 64, local: true });
+        }
+        let world = lock(&self.world);
+        let host = world.processes[self.process].host;
+        ensure!(world.hosts[host].is_up, ENETUNREACH, "there is no route to {destination}");
+        let own = address(host, destination.is_ipv6());
+        let (interface, source) = (world.hosts[host].interface, source.unwrap_or(own));
+        Ok(Route { interface, source, hop_limit: 64, local: destination == own })
+    }
+
+    fn port_policy(&self) -> PortPolicy {
+        PortPolicy { ephemeral: 32768..=60999, ipv6_only: false }
+    }
+
+    fn may_bind_privileged_ports(&self) -> bool {
+        false
+    }
+
+    fn progress(&self, _: bool) {}
+
+    fn expect_sleep(&self) {}
+
+    fn spin(&self, mut done: impl FnMut() -> bool) -> bool {
+        done()
+    }
+}

@@ -1,0 +1,10 @@
+//! The engine under simulation: directed cases on both kinds of link, and random seeds.
+
+mod datagrams;
+mod errors;
+mod guards;
+mod pair;
+mod queues;
+mod recovery;
+mod seeds;
+mod transfers;
