@@ -50,6 +50,18 @@ impl<P: Platform, T> EventQueue<P, T> {
         self.change(|state| state.events.push_back(event));
     }
 
+    /// Adds an event without waking anybody. [`announce`](Self::announce) must follow.
+    pub(crate) fn push_quietly(&self, event: T) {
+        let mut state = lock(&self.state);
+        state.events.push_back(event);
+        self.occupied.store(true, Ordering::Release);
+    }
+
+    /// Raises the signal, if any event still waits.
+    pub(crate) fn announce(&self) {
+        self.change(|_| ());
+    }
+
     /// How many events wait.
     pub fn waiting(&self) -> usize {
         lock(&self.state).events.len()

@@ -273,6 +273,26 @@ static void given_path(void)
 	CHECK(connect_to_listener(id)->route.path_rec->mtu == IBV_MTU_512);
 }
 
+static void *destroy(void *id)
+{
+	CHECK(!rdma_destroy_id(id));
+	return NULL;
+}
+
+static void unacknowledged(void)
+{
+	struct rdma_cm_id *id = new_route();
+	struct rdma_cm_event *event;
+	pthread_t thread;
+
+	CHECK(!rdma_connect(id, &(struct rdma_conn_param){.qp_num = 2}));
+	CHECK(!rdma_get_cm_event(channel, &event) && !pthread_create(&thread, NULL, destroy, id));
+	while (access("acknowledge", F_OK))
+		usleep(5000);
+	CHECK(pthread_tryjoin_np(thread, NULL) == EBUSY);
+	CHECK(!rdma_ack_cm_event(event) && !pthread_join(thread, NULL));
+}
+
 int main(int argc, char **argv)
 {
 #define CASE(name) {#name, name}
@@ -282,7 +302,7 @@ int main(int argc, char **argv)
 	} cases[] = {CASE(user_events),      CASE(address_information), CASE(cancellation),
 		     CASE(interruption),     CASE(channel_with_ids),    CASE(discarded_events),
 		     CASE(assigned_qp),      CASE(forked_child),        CASE(synchronous_leave),
-		     CASE(given_path)};
+		     CASE(given_path),       CASE(unacknowledged)};
 
 	address.sin_port = htons(7471);
 	address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);

@@ -49,11 +49,7 @@ unsafe extern "C-unwind" fn rdma_accept(id: Option<&Id>, param: Option<&rdma_con
         let id = id.required("the id")?;
         // SAFETY: the program passes valid private data.
         let data = unsafe { private_data_of(param) };
-        let synchronous = id.call(|inner| {
-            let result = inner.accept(param.map(Into::into), data);
-            id.show_queue_pair_state();
-            result
-        })?;
+        let synchronous = id.transition(|inner| inner.accept(param.map(Into::into), data))?;
         // Nothing answers the acceptance of a datagram request.
         if synchronous && id.inner.qp_type() == QpType::Ud {
             id.acknowledge_event();
@@ -91,14 +87,7 @@ extern "C" fn rdma_notify(id: Option<&Id>, event: u32) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C-unwind" fn rdma_disconnect(id: Option<&Id>) -> c_int {
-    waits::exchange(id, || {
-        let id = id.required("the id")?;
-        id.call(|inner| {
-            let result = inner.disconnect();
-            id.show_queue_pair_state();
-            result
-        })
-    })
+    waits::exchange(id, || id.required("the id")?.transition(cm::Id::disconnect))
 }
 
 #[unsafe(no_mangle)]

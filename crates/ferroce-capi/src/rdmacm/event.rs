@@ -62,8 +62,7 @@ impl Event {
                 }
             }
             EventKind::Established | EventKind::ConnectError | EventKind::Rejected => {
-                let _guard = owner.private();
-                owner.show_queue_pair_state();
+                owner.show_queue_pair_state(&owner.private());
             }
             _ => {}
         }

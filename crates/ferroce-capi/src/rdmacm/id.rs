@@ -131,12 +131,24 @@ impl Id {
 
     /// Calls the engine, and returns whether the id is synchronous.
     ///
-    /// No event is handed out before this ends. Afterwards its reader may destroy an asynchronous
-    /// id, which the caller must therefore leave alone.
+    /// If it is not, the thread that reads the call's event may destroy it at any moment, so both
+    /// `work` and the caller must leave it alone.
     pub fn call(&self, work: impl FnOnce(&cm::Id<Host>) -> Result<()>) -> Result<bool> {
         let mut private = self.private();
         self.follow_queue_pair(&mut private);
-        work(&self.inner).map(|()| private.channel.is_some())
+        let (inner, synchronous) = (Arc::clone(&self.inner), private.channel.is_some());
+        drop(private);
+        work(&inner).map(|()| synchronous)
+    }
+
+    /// Like [`call`](Self::call), for work that moves the queue pair. No event is handed out
+    /// before the new state shows.
+    pub fn transition(&self, work: impl FnOnce(&cm::Id<Host>) -> Result<()>) -> Result<bool> {
+        let mut private = self.private();
+        self.follow_queue_pair(&mut private);
+        let result = work(&self.inner);
+        self.show_queue_pair_state(&private);
+        result.map(|()| private.channel.is_some())
     }
 
     /// Makes a call whose event is there when it returns. A synchronous id takes that.
@@ -185,11 +197,11 @@ impl Id {
     }
 
     pub fn resolve_address(&self, source: Option<Address>, destination: Address) -> Result<()> {
+        // First, because the thread that reads the event writes here too. A failure has no event.
+        let before = self.route().get();
+        self.route().set(rdma_route { dst_addr: address::store(Some(destination)), ..before });
         self.request(|inner| {
-            inner.resolve_address(source, destination)?;
-            let dst_addr = address::store(Some(destination));
-            self.route().set(rdma_route { dst_addr, ..self.route().get() });
-            Ok(())
+            inner.resolve_address(source, destination).inspect_err(|_| self.route().set(before))
         })
     }
 

@@ -39,9 +39,9 @@ impl Id {
         }
     }
 
-    /// Updates the `state` field of the id's queue pair. The caller has locked the private part.
-    pub fn show_queue_pair_state(&self) {
-        let qp = self.qp().get();
+    /// Updates the `state` field of the id's queue pair.
+    pub fn show_queue_pair_state(&self, private: &Private) {
+        let qp = private.queue_pair;
         if let Some(queue_pair) = self.inner.queue_pair()
             && queue_pair.is_open()
             && !qp.is_null()

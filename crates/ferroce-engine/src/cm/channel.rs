@@ -106,6 +106,7 @@ impl<P: Platform> Channel<P> {
         self.sweep(&mut ledger);
     }
 
+    /// Queues an event. [`announce`](Self::announce) must follow.
     pub(super) fn push(
         &self,
         id: Arc<Id<P>>,
@@ -114,7 +115,11 @@ impl<P: Platform> Channel<P> {
         argument: u64,
     ) {
         id.unread.fetch_add(1, Relaxed);
-        self.queue.push(Queued { id, listener, event, argument });
+        self.queue.push_quietly(Queued { id, listener, event, argument });
+    }
+
+    pub(super) fn announce(&self) {
+        self.queue.announce();
     }
 
     /// Takes the chosen events out, in order.

@@ -1,6 +1,7 @@
 //! Events: what reading one does, and waiting for their acknowledgement.
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use ferroce_cm::EventDetail;
 use ferroce_types::cm::EventKind;
@@ -11,6 +12,9 @@ use super::channel::Queued;
 use super::id::Entry;
 use super::world::World;
 use crate::{Platform, lock};
+
+/// Another thread is often just about to acknowledge, so a shorter wait is not logged.
+const USUAL_WAIT: Duration = Duration::from_millis(20);
 
 /// Something that happened to an id (`rdma_cm_event`).
 pub struct Event<P: Platform> {
@@ -166,11 +170,19 @@ impl<P: Platform> Id<P> {
     pub(super) fn await_acknowledgements(&self, call: &str, group: Option<u64>) {
         let blocking = |item: &&Item| group.is_none() || item.group == group;
         let mut state = lock(&self.outstanding.state);
+        let (changed, mut patient) = (&self.outstanding.changed, true);
+        state.1 += 1;
         while let Some(item) = state.0.iter().find(blocking) {
-            tracing::warn!("{self}: {call} waits until event {:?} is acknowledged", item.kind);
-            state.1 += 1;
-            state = self.outstanding.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
-            state.1 -= 1;
+            if std::mem::take(&mut patient) {
+                let pending =
+                    |state: &mut (Vec<Item>, _)| state.0.iter().any(|item| blocking(&item));
+                let waited = changed.wait_timeout_while(state, USUAL_WAIT, pending);
+                state = waited.unwrap_or_else(PoisonError::into_inner).0;
+            } else {
+                tracing::warn!("{self}: {call} waits until event {:?} is acknowledged", item.kind);
+                state = changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+            }
         }
+        state.1 -= 1;
     }
 }

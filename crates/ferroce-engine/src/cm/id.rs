@@ -193,6 +193,7 @@ impl<P: Platform> Id<P> {
                 cause: None,
             };
             entry.channel.push(Arc::clone(&entry.id), None, event, argument);
+            entry.channel.announce();
             Ok(())
         })
     }
@@ -222,6 +223,7 @@ impl<P: Platform> Id<P> {
                 }
                 channel.push(id, listener, event, argument);
             }
+            channel.announce();
             Ok(())
         })
     }

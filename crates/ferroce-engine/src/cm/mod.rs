@@ -13,7 +13,7 @@ mod ports;
 mod routing;
 mod world;
 
-use std::sync::{Arc, Mutex, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 pub use channel::Channel;
 pub use event::{Event, Receipt};
@@ -68,7 +68,7 @@ impl<P: Platform> Default for Manager<P> {
 
 impl<P: Platform> Manager<P> {
     pub fn handle_mad(&self, engine: &Arc<Engine<P>>, parcel: &Parcel<'_>) {
-        let result = lock(&self.0).run(engine, |Session { machine, mut world, .. }| {
+        let result = State::run(lock(&self.0), engine, |Session { machine, mut world, .. }| {
             let recipient = ferroce_cm::recipient(parcel.payload)?;
             if world.router.hand_on(engine, world.ports, recipient, parcel) {
                 return Ok(());
@@ -94,11 +94,11 @@ impl<P: Platform> Manager<P> {
     pub fn handle_timers(&self, engine: &Arc<Engine<P>>) {
         let mut state = lock(&self.0);
         state.alarm = None;
-        state.run(engine, |mut session| session.machine.handle_timeout(&mut session.world));
+        State::run(state, engine, |mut session| session.machine.handle_timeout(&mut session.world));
     }
 
     pub fn handle_peer_death(&self, engine: &Arc<Engine<P>>, blocks: &[u16]) {
-        lock(&self.0).run(engine, |mut session| {
+        State::run(lock(&self.0), engine, |mut session| {
             let aliases = session.world.router.forget_dead_links();
             session.machine.handle_peer_death(&mut session.world, &[blocks, &aliases].concat());
         });
@@ -107,7 +107,7 @@ impl<P: Platform> Manager<P> {
     pub fn handle_devices(&self, engine: &Arc<Engine<P>>) {
         let mut state = lock(&self.0);
         let before = std::mem::replace(&mut state.devices, engine.devices());
-        state.run(engine, |mut session| {
+        State::run(state, engine, |mut session| {
             for device in before.iter().filter(|device| device.is_removed()) {
                 session.machine.handle_device_removal(&mut session.world, device.index());
             }
@@ -119,8 +119,8 @@ impl<P: Platform> Manager<P> {
         // A signal handler may call `exit` on the very thread that holds the lock.
         for _ in 0..EXIT_PATIENCE {
             match self.0.try_lock() {
-                Ok(mut state) => {
-                    return state.run(engine, |mut session| {
+                Ok(state) => {
+                    return State::run(state, engine, |mut session| {
                         session.machine.shutdown(&mut session.world);
                     });
                 }
@@ -137,38 +137,55 @@ impl<P: Platform> Manager<P> {
         work: impl FnOnce(Session<'_, P>) -> Result<T>,
     ) -> Result<T> {
         engine.check_process()?;
-        lock(&self.0).run(engine, work)
+        State::run(lock(&self.0), engine, work)
     }
 }
 
 impl<P: Platform> State<P> {
     /// Runs `work`, then delivers the events and sets the timer that it caused.
-    fn run<T>(&mut self, engine: &Arc<Engine<P>>, work: impl FnOnce(Session<'_, P>) -> T) -> T {
-        let world = World { engine, ports: &mut self.ports, router: &mut self.router };
+    fn run<T>(
+        mut guard: MutexGuard<'_, Self>,
+        engine: &Arc<Engine<P>>,
+        work: impl FnOnce(Session<'_, P>) -> T,
+    ) -> T {
+        let state = &mut *guard;
+        let world = World { engine, ports: &mut state.ports, router: &mut state.router };
         let result =
-            work(Session { machine: &mut self.machine, entries: &mut self.entries, world });
-        while let Some(event) = self.machine.poll_event() {
-            self.deliver(event);
+            work(Session { machine: &mut state.machine, entries: &mut state.entries, world });
+        let mut unannounced: Option<Arc<Channel<P>>> = None;
+        while let Some(event) = state.machine.poll_event() {
+            if let Some(channel) = state.deliver(event)
+                && let Some(earlier) = unannounced.replace(Arc::clone(&channel))
+                && !Arc::ptr_eq(&earlier, &channel)
+            {
+                earlier.announce();
+            }
         }
-        if let Some(deadline) = self.machine.poll_timeout()
-            && self.alarm.is_none_or(|alarm| deadline < alarm)
+        if let Some(deadline) = state.machine.poll_timeout()
+            && state.alarm.is_none_or(|alarm| deadline < alarm)
         {
-            self.alarm = Some(deadline);
+            state.alarm = Some(deadline);
             engine.schedule_cm(deadline);
         }
+        // A reader that was woken sooner would only run into the lock.
+        drop(guard);
+        unannounced.inspect(|channel| channel.announce());
         result
     }
 
-    fn deliver(&mut self, event: ferroce_cm::Event) {
-        let Some(owner) = self.entries.get(&event.listener.unwrap_or(event.id)) else { return };
+    /// Queues an event, and returns the channel that must announce it.
+    fn deliver(&mut self, event: ferroce_cm::Event) -> Option<Arc<Channel<P>>> {
+        let owner = self.entries.get(&event.listener.unwrap_or(event.id))?;
         let (channel, owner) = (Arc::clone(&owner.channel), Arc::clone(&owner.id));
         if event.listener.is_none() {
-            return channel.push(owner, None, event, 0);
+            channel.push(owner, None, event, 0);
+            return Some(channel);
         }
         let qp_type = self.machine.qp_type(event.id).unwrap_or(owner.qp_type());
         let entry = Entry::new(owner.engine(), event.id, &channel, owner.space(), qp_type);
         let id = Arc::clone(&entry.id);
         self.entries.insert(event.id, entry);
         channel.push(id, Some(owner), event, 0);
+        Some(channel)
     }
 }

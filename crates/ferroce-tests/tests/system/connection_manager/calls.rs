@@ -17,3 +17,13 @@ cases! {
     user_events address_information cancellation interruption channel_with_ids discarded_events
     assigned_qp forked_child synchronous_leave given_path
 }
+
+#[test]
+fn a_waiting_destroy_names_the_event() {
+    let host = Host::loopback_only();
+    let job = host.rdma(format!("{} unacknowledged", c_program("cm_calls")));
+    let mut program = job.env("FERROCE_LOG", "warn").spawn();
+    program.wait_for_output("destruction waits until event Rejected is acknowledged");
+    super::release(&host, "acknowledge");
+    program.succeeds();
+}

@@ -1,4 +1,4 @@
-//! The port spaces that Linux no longer has.
+//! The port spaces that cannot be compared with Soft-RoCE.
 
 use ferroce_tests::{Capture, Host};
 
@@ -47,4 +47,14 @@ fn the_sctp_space_has_its_own_ports() {
     assert_eq!(connect(&host, "127.0.0.1", 5001), "REJECTED 8");
     assert_has(&run(&host, "id sctp connect 127.0.0.1 5001"), "ESTABLISHED 0");
     server.succeeds();
+}
+
+#[test]
+fn xrc_connects_in_the_ib_space() {
+    let (host, other) = Host::pair(1500);
+    for client in [&host, &other] {
+        let server = host.rdma("rdma_xserver -c x").serve();
+        client.rdma(format!("rdma_xclient -s {} -c x", host.ipv4())).succeeds();
+        assert_has(&server.succeeds().stdout, "end 0");
+    }
 }
