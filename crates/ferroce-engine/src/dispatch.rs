@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use ferroce_transport::Payload;
-use ferroce_types::{Completion, Mtu};
+use ferroce_types::Mtu;
 use ferroce_wire::{MANAGEMENT_QKEY, MANAGEMENT_QP, MULTICAST_QP, Service};
 
 use crate::blocks::block_of;
+use crate::queue_pair::Staged;
 use crate::{Arrival, DropCause, Engine, Inbox, Origin, Parcel, Platform, QueuePair};
 
 const MANAGEMENT_BYTES: usize = 256;
@@ -15,7 +16,7 @@ const LARGEST_PAYLOAD: usize = Mtu::Bytes4096.bytes() as usize;
 /// What the receiver of one link keeps between rounds, so that a round takes no shared lock.
 pub struct Dispatch<P: Platform> {
     last: Option<Arc<QueuePair<P>>>,
-    staged: Vec<(Completion, bool)>,
+    staged: Staged,
     may_hold_acks: bool,
     holding: Vec<Arc<QueuePair<P>>>,
 }
@@ -40,7 +41,7 @@ impl<P: Platform> Dispatch<P> {
 
 impl<P: Platform> Default for Dispatch<P> {
     fn default() -> Self {
-        Self { last: None, staged: Vec::new(), may_hold_acks: false, holding: Vec::new() }
+        Self { last: None, staged: Staged::default(), may_hold_acks: false, holding: Vec::new() }
     }
 }
 

@@ -91,7 +91,7 @@ impl Outlet<Region> for HostOutlet<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn transmit(
         &mut self,
         header: &Header,

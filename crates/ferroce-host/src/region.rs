@@ -218,9 +218,10 @@ mod tests {
     fn memory_that_is_unmapped_or_read_only_cannot_be_borrowed_for_writing() {
         static CONSTANT: [u8; 64] = [7; 64];
         let constant = CONSTANT.as_ptr().cast_mut();
-        // SAFETY: the regions are never used.
         let errno = |address, access| {
-            unsafe { Region::borrow(address, 64, access) }.err().map(|error| error.errno().0)
+            // SAFETY: the regions are never used.
+            let region = unsafe { Region::borrow(address, 64, access) };
+            region.err().map(|error| error.errno().0)
         };
         assert_eq!(errno(constant, Access::REMOTE_READ), None);
         assert_eq!(errno(constant, Access::LOCAL_WRITE), Some(libc::EFAULT));

@@ -38,7 +38,7 @@ impl<M: Memory> KeyCache<M> {
         Keys { cache: self, table, domain }
     }
 
-    #[inline]
+    #[inline(always)]
     fn grant(&mut self, table: &KeyTable<M>, key: u32) -> Option<&Grant<M>> {
         let cached = self.grants.iter().position(|grant| {
             grant.as_ref().is_some_and(|grant| grant.key == key && grant.is_valid())
@@ -95,7 +95,7 @@ impl<M: Memory> Keys<'_, M> {
     }
 
     /// Checks access to `range`, and logs a refusal.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&mut self, range: Sge, right: Access) -> Option<Span<'_, M>> {
         let qp = self.cache.qp;
         let cause = match self.cache.grant(self.table, range.key) {

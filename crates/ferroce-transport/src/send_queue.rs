@@ -100,7 +100,7 @@ impl<A> SendQueue<A> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pop(&mut self) -> Option<Work<A>> {
         let work = self.works.pop_front()?;
         if work.data.inline {

@@ -37,7 +37,7 @@ impl Conversation {
 impl<P: Platform> Session<'_, P> {
     /// Decides, once packets have been handled, whether their ACK stays behind.
     pub(super) fn consider_holding_ack(&mut self) -> bool {
-        if self.surroundings.staged.as_ref().is_none_or(|staged| staged.is_empty()) {
+        if self.surroundings.staged.as_ref().is_none_or(|staged| staged.receives.is_empty()) {
             return false;
         }
         let owes_only_ack = self.state.transport.owes_only_ack();

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use ferroce_types::{Instant, QpAttributes, QpCapacity, QpState, QpType, Result, Sge};
 
 pub use self::creation::QueuePairSetup;
+pub(crate) use self::session::Staged;
 use self::session::{Session, State};
 use crate::lifetime::Lifetime;
 use crate::{
@@ -47,7 +48,7 @@ pub struct SendBatch<'a, P: Platform>(Session<'a, P>);
 
 impl<P: Platform> SendBatch<'_, P> {
     /// Queues a request.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, request: &SendRequest<'_, P>) -> Result<()> {
         let Session { state, surroundings, .. } = &mut self.0;
         state.transport.post_send(surroundings, request)
@@ -121,7 +122,7 @@ impl<P: Platform> QueuePair<P> {
     }
 
     /// Starts to post send requests.
-    #[inline]
+    #[inline(always)]
     pub fn sends(&self) -> Result<SendBatch<'_, P>> {
         self.engine.check_process()?;
         let mut session = self.session();

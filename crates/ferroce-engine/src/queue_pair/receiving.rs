@@ -1,11 +1,11 @@
 //! Checks where a queue pair's packets come from, and hands them to the transport.
 
 use ferroce_transport::{Datagram, Payload};
-use ferroce_types::{Completion, QpType};
+use ferroce_types::QpType;
 use ferroce_wire::{Operation, Service, grh};
 
 use super::QueuePair;
-use super::session::Session;
+use super::session::{Session, Staged};
 use crate::address::Reach;
 use crate::{Arrival, DropCause, Inbox, Origin, Parcel, Platform};
 
@@ -16,7 +16,7 @@ impl<P: Platform> QueuePair<P> {
     pub(crate) fn receive(
         &self,
         inbox: &mut impl Inbox<P::Memory>,
-        staged: &mut Vec<(Completion, bool)>,
+        staged: &mut Staged,
         may_hold: bool,
     ) -> bool {
         let mut session = self.session();

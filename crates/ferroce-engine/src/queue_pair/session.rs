@@ -31,9 +31,15 @@ pub(super) struct Session<'a, P: Platform> {
 pub(super) struct Surroundings<'a, P: Platform> {
     qp: &'a QueuePair<P>,
     now: Option<Instant>,
-    /// Receive completions that are held back until their acknowledgement has gone out, since a
-    /// program may end as soon as it sees one.
-    pub(super) staged: Option<&'a mut Vec<(Completion, bool)>>,
+    pub(super) staged: Option<&'a mut Staged>,
+}
+
+/// Completions that reach their queues when the session ends: under one hold of each queue's lock,
+/// and after the acknowledgement has gone out, since a program may end as soon as it sees one.
+#[derive(Debug, Default)]
+pub(crate) struct Staged {
+    sends: Vec<(Completion, bool)>,
+    pub(super) receives: Vec<(Completion, bool)>,
 }
 
 impl<P: Platform> QueuePair<P> {
@@ -100,11 +106,14 @@ impl<P: Platform> Drop for Session<'_, P> {
             self.withdraw(self.state.transport.destination_qp());
         }
         let qp = self.surroundings.qp;
-        if let (Some(staged), Some(queue)) =
-            (&mut self.surroundings.staged, &qp.receive_completions)
-            && !staged.is_empty()
-        {
-            queue.push(staged.drain(..));
+        if let Some(Staged { sends, receives }) = &mut self.surroundings.staged {
+            for (staged, queue) in
+                [(sends, &qp.send_completions), (receives, &qp.receive_completions)]
+            {
+                if let Some(queue) = queue.as_ref().filter(|_| !staged.is_empty()) {
+                    queue.push(staged.drain(..));
+                }
+            }
         }
         if let Some(deadline) = self.state.transport.deadline()
             && self.state.scheduled.is_none_or(|scheduled| deadline < scheduled)
@@ -129,17 +138,19 @@ impl<P: Platform> Environment for Surroundings<'_, P> {
         &self.qp.engine.keys
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete_send(&mut self, completion: Completion) {
-        if let Some(queue) = &self.qp.send_completions {
-            queue.push([(completion, false)]);
+        match (&mut self.staged, &self.qp.send_completions) {
+            (Some(staged), _) => staged.sends.push((completion, false)),
+            (None, Some(queue)) => queue.push([(completion, false)]),
+            (None, None) => {}
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete_receive(&mut self, completion: Completion, solicited: bool, shared_queue: u32) {
         match (&self.qp.receive_completions, &mut self.staged, &self.qp.xrc_domain) {
-            (Some(_), Some(staged), _) => staged.push((completion, solicited)),
+            (Some(_), Some(staged), _) => staged.receives.push((completion, solicited)),
             (Some(queue), None, _) => queue.push([(completion, solicited)]),
             (None, _, domain) => {
                 let queue = domain.as_ref().and_then(|domain| domain.queue(shared_queue));

@@ -5,6 +5,7 @@ use std::sync::{Arc, TryLockError};
 
 use ferroce_engine::{Arrival, Dispatch, DropCause, Engine, Inbox};
 use ferroce_transport::{Fault, Payload};
+use ferroce_wire::Header;
 
 use super::Peer;
 use super::loan::{self, Loan};
@@ -99,6 +100,7 @@ pub(super) struct RingInbox<'a> {
     bounced: &'a mut Vec<u32>,
     budget: usize,
     record: Record,
+    header: Header,
     /// Set while `record` is the oldest.
     place: Option<Place>,
     pub(super) corrupt: bool,
@@ -114,12 +116,21 @@ struct Place {
 impl<'a> RingInbox<'a> {
     #[inline]
     pub(super) fn new(peer: &'a Peer, borrows: bool, bounced: &'a mut Vec<u32>) -> Self {
-        let record = Record::notice(Kind::Skip, 0);
-        Self { peer, borrows, bounced, budget: ROUND_BYTES, record, place: None, corrupt: false }
+        let (record, header) = (Record::notice(Kind::Skip), Header::default());
+        Self {
+            peer,
+            borrows,
+            bounced,
+            budget: ROUND_BYTES,
+            record,
+            header,
+            place: None,
+            corrupt: false,
+        }
     }
 
     /// Finds the next packet, and handles the notices before it.
-    #[inline]
+    #[inline(never)]
     fn load(&mut self) -> Option<Place> {
         while self.budget > 0 && !self.corrupt {
             let start = self.peer.rings.record_at(self.peer.rings.consumed())?;
@@ -129,7 +140,7 @@ impl<'a> RingInbox<'a> {
                 (place, Kind::Copied | Kind::Lent) => return place,
                 (_, kind) => {
                     if kind == Kind::Bounce {
-                        self.bounced.push(self.record.header.destination_qp);
+                        self.bounced.push(self.header.destination_qp);
                     }
                     self.advance();
                 }
@@ -147,7 +158,7 @@ impl<'a> RingInbox<'a> {
             if offset < end { rings.shared.word(offset).load(Ordering::Relaxed) } else { 0 }
         };
         let mut body = start + 8;
-        self.record.decode(|| {
+        self.record.decode(&mut self.header, || {
             body += 8;
             word(body - 8)
         })?;
@@ -173,14 +184,14 @@ impl Inbox<Region> for RingInbox<'_> {
     where
         Self: 'b;
 
-    #[inline]
+    #[inline(always)]
     fn peek(&mut self) -> Option<Arrival<'_, RingPayload<'_>>> {
         let Place { body, pieces, .. } = self.place.or_else(|| self.load())?;
-        let Record { kind, header, length, burst_mtu, origin, flow, .. } = &self.record;
+        let Record { kind, length, burst_mtu, origin, flow, .. } = &self.record;
         let lender = (*kind == Kind::Lent).then_some((self.peer.credentials.process, pieces));
         let payload = RingPayload { rings: &self.peer.rings, body, length: *length, lender };
         Some(Arrival {
-            header,
+            header: &self.header,
             flow: flow.as_ref(),
             burst_mtu: *burst_mtu,
             origin: *origin,

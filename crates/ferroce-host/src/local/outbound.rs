@@ -34,7 +34,7 @@ pub struct Outbound {
     /// The peer's position when last read, which is seldom.
     peer_consumed: u64,
     /// Records that cannot be refused and did not fit.
-    backlog: VecDeque<(Record, Box<[u8]>)>,
+    backlog: VecDeque<Kept>,
     backlog_bytes: usize,
     /// The queue pairs that found no room, in the order that they did.
     waiting: Vec<u32>,
@@ -45,6 +45,8 @@ pub struct Outbound {
     /// The peer's position when it was last nudged.
     nudged_at: Option<u64>,
 }
+
+type Kept = (Record, Header, Box<[u8]>);
 
 /// A piece of memory that a record in the ring refers to.
 struct Lent {
@@ -83,19 +85,19 @@ impl Peer {
         let length = payload.len() as u32;
         let record = Record {
             kind: Kind::Copied,
-            header: *header,
             length,
             burst_mtu: None,
             origin,
             flow: Some(*flow),
             streaming: false,
         };
-        !self.is_dead() && self.open(0).send_or_keep(&record, payload, MOST_BACKLOG_BYTES)
+        !self.is_dead() && self.open(0).send_or_keep(&record, header, payload, MOST_BACKLOG_BYTES)
     }
 
     pub fn bounce(&self, destination_qp: u32) {
         self.open(0).send_or_keep(
-            &Record::notice(Kind::Bounce, destination_qp),
+            &Record::notice(Kind::Bounce),
+            &Header { destination_qp, ..Header::default() },
             &[],
             2 * MOST_BACKLOG_BYTES,
         );
@@ -142,7 +144,8 @@ impl Peer {
 
     /// Tells the peer that its ring has room. If ours is full, the peer has cause to look anyway.
     pub(super) fn announce_room(&self) {
-        let _ = self.open(0).write(&Record::notice(Kind::Room, 0), [].as_slice(), 0);
+        let _ =
+            self.open(0).write(&Record::notice(Kind::Room), &Header::default(), [].as_slice(), 0);
     }
 
     /// Sends what was kept back, and returns the queue pairs that may try again.
@@ -174,7 +177,7 @@ impl Outbound {
 
 impl LocalOutlet<'_> {
     /// Whether a record of `size` bytes fits, with `reserve` bytes to spare.
-    #[inline]
+    #[inline(always)]
     fn fits(&mut self, size: usize, reserve: usize) -> bool {
         let rings = &self.peer.rings;
         let position = rings.produced();
@@ -189,39 +192,47 @@ impl LocalOutlet<'_> {
 
     /// Writes a record's header, if it fits with `body` bytes after it. Returns the offsets of the
     /// record and of its body.
-    #[inline]
-    fn begin(&mut self, record: &Record, body: usize, reserve: usize) -> Option<(usize, usize)> {
-        let size = (record.header_bytes() + body).next_multiple_of(LINE);
+    #[inline(always)]
+    fn begin(
+        &mut self,
+        record: &Record,
+        header: &Header,
+        body: usize,
+        reserve: usize,
+    ) -> Option<(usize, usize)> {
+        let size = (record.header_bytes(header) + body).next_multiple_of(LINE);
         if !self.fits(size, reserve) {
             return None;
         }
         let rings = &self.peer.rings;
         let before_end = RING_BYTES - rings.produced() as usize % RING_BYTES;
         if size > before_end {
-            write_header(rings, &Record::notice(Kind::Skip, 0));
+            write_header(rings, &Record::notice(Kind::Skip), &Header::default());
             rings.publish(before_end);
         }
-        Some(write_header(rings, record))
+        Some(write_header(rings, record, header))
     }
 
-    #[inline]
-    fn publish(&mut self, record: &Record, start: usize, end: usize) {
+    #[inline(always)]
+    fn publish(&mut self, record: &Record, header: &Header, start: usize, end: usize) {
         let rings = &self.peer.rings;
         rings.publish((end - start).next_multiple_of(LINE));
-        if is_one_sided(&record.header) {
+        if is_one_sided(header) {
             self.outbound.one_sided_end = rings.produced();
         }
     }
 
     /// Writes a record with its payload. Returns false if it does not fit.
-    #[inline]
+    #[inline(always)]
     fn write(
         &mut self,
         record: &Record,
+        header: &Header,
         payload: impl Gather<Region>,
         reserve: usize,
     ) -> Result<bool, Fault> {
-        let Some((start, body)) = self.begin(record, record.length as usize, reserve) else {
+        let Some((start, body)) = self.begin(record, header, record.length as usize, reserve)
+        else {
             return Ok(false);
         };
         let shared = &self.peer.rings.shared;
@@ -231,13 +242,18 @@ impl LocalOutlet<'_> {
             end += piece.length();
             Ok(())
         })?;
-        self.publish(record, start, end);
+        self.publish(record, header, start, end);
         Ok(true)
     }
 
-    fn lend(&mut self, record: &Record, payload: impl Gather<Region>) -> Result<(), Fault> {
+    fn lend(
+        &mut self,
+        record: &Record,
+        header: &Header,
+        payload: impl Gather<Region>,
+    ) -> Result<(), Fault> {
         let most = loan::size(loan::MOST_PIECES);
-        let (start, description) = self.begin(record, most, 0).ok_or(Fault::Local)?;
+        let (start, description) = self.begin(record, header, most, 0).ok_or(Fault::Local)?;
         let rings = &self.peer.rings;
         let put =
             |offset, value| rings.shared.word(description + offset).store(value, Ordering::Relaxed);
@@ -261,23 +277,35 @@ impl LocalOutlet<'_> {
         gathered.inspect_err(|_| lent.truncate(lent_before))?;
         put(loan::REVOKED, 0);
         put(loan::PIECE_COUNT, pieces as u64);
-        self.publish(record, start, description + loan::size(pieces));
+        self.publish(record, header, start, description + loan::size(pieces));
         Ok(())
     }
 
     /// Sends a record now, or once there is room. Returns false if too much waits already.
     #[inline]
-    fn send_or_keep(&mut self, record: &Record, payload: &[u8], most_backlog: usize) -> bool {
-        self.outbound.backlog.is_empty() && self.write(record, payload, 0) == Ok(true)
-            || self.keep(record, payload, most_backlog)
+    fn send_or_keep(
+        &mut self,
+        record: &Record,
+        header: &Header,
+        payload: &[u8],
+        most_backlog: usize,
+    ) -> bool {
+        self.outbound.backlog.is_empty() && self.write(record, header, payload, 0) == Ok(true)
+            || self.keep(record, header, payload, most_backlog)
     }
 
     #[cold]
-    fn keep(&mut self, record: &Record, payload: &[u8], most_backlog: usize) -> bool {
+    fn keep(
+        &mut self,
+        record: &Record,
+        header: &Header,
+        payload: &[u8],
+        most_backlog: usize,
+    ) -> bool {
         let kept = self.outbound.backlog_bytes < most_backlog;
         if kept {
-            self.outbound.backlog_bytes += size_of::<Record>() + payload.len();
-            self.outbound.backlog.push_back((*record, payload.into()));
+            self.outbound.backlog_bytes += size_of::<Kept>() + payload.len();
+            self.outbound.backlog.push_back((*record, *header, payload.into()));
         }
         self.block();
         self.flush_backlog();
@@ -285,11 +313,11 @@ impl LocalOutlet<'_> {
     }
 
     fn flush_backlog(&mut self) {
-        while let Some((record, payload)) = self.outbound.backlog.pop_front() {
-            if self.write(&record, &*payload, 0) != Ok(true) {
-                return self.outbound.backlog.push_front((record, payload));
+        while let Some((record, header, payload)) = self.outbound.backlog.pop_front() {
+            if self.write(&record, &header, &*payload, 0) != Ok(true) {
+                return self.outbound.backlog.push_front((record, header, payload));
             }
-            self.outbound.backlog_bytes -= size_of::<Record>() + payload.len();
+            self.outbound.backlog_bytes -= size_of::<Kept>() + payload.len();
         }
         self.outbound.backlog.shrink_to(64);
     }
@@ -318,11 +346,11 @@ impl LocalOutlet<'_> {
     }
 }
 
-#[inline]
-fn write_header(rings: &Rings, record: &Record) -> (usize, usize) {
+#[inline(always)]
+fn write_header(rings: &Rings, record: &Record, header: &Header) -> (usize, usize) {
     let start = rings.outgoing_offset(rings.produced());
     let mut next = start + 8;
-    record.encode(|word| {
+    record.encode(header, |word| {
         rings.shared.word(next).store(word, Ordering::Relaxed);
         next += 8;
     });
@@ -351,7 +379,7 @@ impl Outlet<Region> for LocalOutlet<'_> {
         self.streaming = true;
     }
 
-    #[inline]
+    #[inline(always)]
     fn transmit(
         &mut self,
         header: &Header,
@@ -362,7 +390,6 @@ impl Outlet<Region> for LocalOutlet<'_> {
         let kind = if std::mem::take(&mut self.lending) { Kind::Lent } else { Kind::Copied };
         let record = Record {
             kind,
-            header: *header,
             length,
             burst_mtu: Some(mtu),
             origin: Origin::Local,
@@ -370,13 +397,13 @@ impl Outlet<Region> for LocalOutlet<'_> {
             streaming: self.streaming,
         };
         if kind == Kind::Lent {
-            self.lend(&record, payload)
+            self.lend(&record, header, payload)
         } else if length == 0 {
-            self.send_or_keep(&record, &[], 2 * MOST_BACKLOG_BYTES);
+            self.send_or_keep(&record, header, &[], 2 * MOST_BACKLOG_BYTES);
             Ok(())
         } else {
             // `room` has said that it fits.
-            self.write(&record, payload, 0)?.then_some(()).ok_or(Fault::Local)
+            self.write(&record, header, payload, 0)?.then_some(()).ok_or(Fault::Local)
         }
     }
 }

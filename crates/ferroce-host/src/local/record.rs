@@ -53,11 +53,10 @@ numbered! {
     }
 }
 
-/// What a record says, apart from its payload.
+/// What a record says, apart from its packet's header and payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record {
     pub kind: Kind,
-    pub header: Header,
     pub length: u32,
     pub burst_mtu: Option<Mtu>,
     pub origin: Origin,
@@ -69,11 +68,9 @@ pub struct Record {
 impl Record {
     /// A record that carries no packet.
     #[inline]
-    pub fn notice(kind: Kind, destination_qp: u32) -> Self {
-        let header = Header { destination_qp, ..Header::default() };
+    pub fn notice(kind: Kind) -> Self {
         Self {
             kind,
-            header,
             length: 0,
             burst_mtu: None,
             origin: Origin::Local,
@@ -84,18 +81,17 @@ impl Record {
 
     /// The size of its stamp and header.
     #[inline]
-    pub fn header_bytes(&self) -> usize {
-        let (remote, extras) = self.parts();
+    pub fn header_bytes(&self, header: &Header) -> usize {
+        let (remote, extras) = parts(header);
         32 + 16 * usize::from(remote)
             + 24 * usize::from(extras)
             + 40 * usize::from(self.flow.is_some())
     }
 
     /// Hands the words after the stamp to `put`.
-    #[inline]
-    pub fn encode(&self, mut put: impl FnMut(u64)) {
-        let header = &self.header;
-        let (remote, extras) = self.parts();
+    #[inline(always)]
+    pub fn encode(&self, header: &Header, mut put: impl FnMut(u64)) {
+        let (remote, extras) = parts(header);
         let (tag_flag, tag) = match header.tag {
             Tag::None => (0, header.message_count),
             Tag::Immediate(value) => (IMMEDIATE, value),
@@ -147,7 +143,7 @@ impl Record {
 
     /// Reads the words after the stamp from `get`, each once. Returns `None` if they are not sound.
     #[inline]
-    pub fn decode(&mut self, mut get: impl FnMut() -> u64) -> Option<()> {
+    pub fn decode(&mut self, header: &mut Header, mut get: impl FnMut() -> u64) -> Option<()> {
         let (flags, numbers, sequence) = (get(), get(), get());
         let field = |shift: u32| (flags >> shift) as u8 & 7;
         let tag = (sequence >> 32) as u32;
@@ -156,7 +152,7 @@ impl Record {
         self.streaming = flags & STREAMING != 0;
         self.burst_mtu = Mtu::from_raw(field(MTU));
         self.origin = ORIGINS[usize::from(field(ORIGIN) & 3)];
-        self.header = Header {
+        *header = Header {
             service: Service::from_raw(field(SERVICE))?,
             operation: Operation::from_raw(field(OPERATION))?,
             first: flags & FIRST != 0,
@@ -171,7 +167,6 @@ impl Record {
             acknowledgement: Acknowledgement::from_syndrome((sequence >> 24) as u8)?,
             ..Header::default()
         };
-        let header = &mut self.header;
         match flags & (IMMEDIATE | INVALIDATE) {
             0 => header.message_count = tag,
             IMMEDIATE => header.tag = Tag::Immediate(tag),
@@ -202,17 +197,16 @@ impl Record {
         });
         Some(())
     }
+}
 
-    /// Whether it has the remote part, and the extras.
-    #[inline]
-    fn parts(&self) -> (bool, bool) {
-        let Header { remote, remote_length, operand, compare, qkey, shared_queue, .. } =
-            self.header;
-        (
-            remote.address | u64::from(remote.key | remote_length) != 0,
-            operand | compare | u64::from(qkey | shared_queue) != 0,
-        )
-    }
+/// Whether a header needs the remote part, and the extras.
+#[inline(always)]
+fn parts(header: &Header) -> (bool, bool) {
+    let Header { remote, remote_length, operand, compare, qkey, shared_queue, .. } = header;
+    (
+        remote.address | u64::from(remote.key | remote_length) != 0,
+        operand | compare | u64::from(qkey | shared_queue) != 0,
+    )
 }
 
 #[inline]

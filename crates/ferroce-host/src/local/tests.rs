@@ -31,8 +31,10 @@ fn pair() -> (Peer, Peer) {
     (sender, *receiver)
 }
 
+type Copied = Result<Vec<u8>, Fault>;
+
 /// The oldest packet, with what copying its payload gave.
-fn take(peer: &Peer) -> Option<(Header, Option<Flow>, Result<Vec<u8>, Fault>)> {
+fn take(peer: &Peer) -> Option<(Header, Option<Flow>, Copied)> {
     let mut bounced = Vec::new();
     let mut inbox = RingInbox::new(peer, true, &mut bounced);
     let arrival = inbox.peek()?;

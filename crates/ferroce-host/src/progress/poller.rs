@@ -25,7 +25,7 @@ const ROUNDS_BEFORE_SLEEP: usize = 4;
 
 /// A reader on the heels of a stream takes each cache line from the writer twice, and answers each
 /// record by itself. So it lets the stream get this far ahead.
-const STREAM_PAUSE: Duration = Duration::from_micros(2);
+const STREAM_PAUSE: Duration = Duration::from_micros(4);
 
 /// Which kind of thread delivers.
 #[derive(Clone, Copy, PartialEq, Eq)]

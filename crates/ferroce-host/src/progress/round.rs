@@ -62,7 +62,7 @@ impl<I: Inbox<Region>> Inbox<Region> for Watched<'_, I> {
     where
         Self: 'b;
 
-    #[inline]
+    #[inline(always)]
     fn peek(&mut self) -> Option<Arrival<'_, Self::Payload<'_>>> {
         let arrival = self.inbox.peek()?;
         self.round.requested |= !arrival.header.operation.is_response();

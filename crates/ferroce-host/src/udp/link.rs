@@ -18,7 +18,7 @@ use super::sockets::Source;
 use super::system::{self, MAX_SENDS, Outgoing};
 
 /// The most payload in one burst, and roughly the most that waits for one system call.
-const MAX_BURST: u32 = 256 << 10;
+const MAX_BURST: u32 = 64 << 10;
 
 thread_local! {
     /// The thread's buffer, while no outlet has it.

@@ -11,7 +11,7 @@ use crate::{Environment, Memory, SendData, SendOperation, SendRequest, Target};
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
     /// Queues a send request. In an error state it is flushed at once.
-    #[inline]
+    #[inline(always)]
     pub fn post_send(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
@@ -77,7 +77,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, request: &SendRequest<'_, A>, length: u32, hidden: bool) {
         let mut flags = request.flags;
         if self.setup.signal_all && !hidden {

@@ -292,7 +292,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         requester.recovery.stop();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete_oldest(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
