@@ -214,7 +214,7 @@ impl LocalOutlet<'_> {
     }
 
     #[inline(always)]
-    fn publish(&mut self, record: &Record, header: &Header, start: usize, end: usize) {
+    fn publish(&mut self, header: &Header, start: usize, end: usize) {
         let rings = &self.peer.rings;
         rings.publish((end - start).next_multiple_of(LINE));
         if is_one_sided(header) {
@@ -242,7 +242,7 @@ impl LocalOutlet<'_> {
             end += piece.length();
             Ok(())
         })?;
-        self.publish(record, header, start, end);
+        self.publish(header, start, end);
         Ok(true)
     }
 
@@ -277,7 +277,7 @@ impl LocalOutlet<'_> {
         gathered.inspect_err(|_| lent.truncate(lent_before))?;
         put(loan::REVOKED, 0);
         put(loan::PIECE_COUNT, pieces as u64);
-        self.publish(record, header, start, description + loan::size(pieces));
+        self.publish(header, start, description + loan::size(pieces));
         Ok(())
     }
 
