@@ -25,7 +25,9 @@ fn tshark_finds_nothing_malformed() {
     udaddy(&ends);
     perftest_with(&ends, "send_bw", "-R -s 3000");
     perftest_with(&ends, "atomic_lat", "-R");
-    client.rdma(format!("rping -c -a {} -C 1", server.ipv4())).output();
+    // With no process at all on the host, nothing would be there to refuse the request.
+    let _bystander = server.rdma(format!("rping -s -a {} -p 7000", server.ipv4())).serve();
+    client.rdma(format!("rping -c -a {} -p 7001", server.ipv4())).output();
     let packets = capture.finish();
     packets.assert_well_formed();
 
@@ -36,8 +38,8 @@ fn tshark_finds_nothing_malformed() {
         assert!(opcodes.contains(&opcode.to_string()), "no packet has opcode {opcode}");
     }
     let attributes = seen("infiniband.mad.attributeid");
-    // REQ, REP, RTU, DREQ, DREP, SIDR_REQ and SIDR_REP.
-    for attribute in [0x10, 0x13, 0x14, 0x15, 0x16, 0x17, 0x18] {
+    // REQ, REJ, REP, RTU, DREQ, DREP, SIDR_REQ and SIDR_REP.
+    for attribute in [0x10, 0x12, 0x13, 0x14, 0x15, 0x16, 0x17, 0x18] {
         let attribute = format!("{attribute:#06x}");
         assert!(attributes.contains(&attribute), "no MAD has attribute {attribute}");
     }
