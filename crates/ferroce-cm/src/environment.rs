@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use ferroce_subnet::Subnet;
 use ferroce_types::cm::PortSpace;
 use ferroce_types::{Instant, Port, Result, Route};
 
@@ -56,6 +57,20 @@ pub trait Environment {
     /// if that is known, so that [`handle_peer_death`](crate::Manager::handle_peer_death) ends the
     /// wait for its answer.
     fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16>;
+
+    /// The InfiniBand subnet that the ports are on. `None` for RoCE, which needs nothing below.
+    fn subnet(&self) -> Option<&Subnet> {
+        None
+    }
+    /// The interfaces that have devices, the preferred one first.
+    fn interfaces(&self) -> Vec<u32> {
+        Vec::new()
+    }
+    /// Sends a MAD from the port on `interface` to the subnet administrator, and returns the answer
+    /// if it is at hand. A later one goes to [`crate::Manager::handle_administrator`].
+    fn ask_administrator(&mut self, _interface: u32, _mad: &[u8; 256]) -> Option<[u8; 256]> {
+        None
+    }
 }
 
 /// A device, which has one port.

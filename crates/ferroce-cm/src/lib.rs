@@ -16,6 +16,7 @@ mod event;
 mod ib;
 mod rdma;
 mod recipient;
+mod sa;
 
 pub use environment::{Binding, BindingMode, Device, Envelope, Environment, Incoming, Outgoing};
 pub use event::{Event, EventDetail};

@@ -1,6 +1,6 @@
 //! Which of a host's processes a MAD is for.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use ferroce_types::cm::PortSpace;
 use ferroce_types::{Result, error};
@@ -16,7 +16,8 @@ pub enum Recipient {
         space: PortSpace,
         /// The port.
         port: u16,
-        /// The destination in the request's private data.
+        /// The destination in the request's private data. With no IP header there, as for `AF_IB`,
+        /// it is unspecified, and the packet's own counts.
         destination: IpAddr,
         /// The sender's communication or request ID.
         sender: u32,
@@ -30,7 +31,7 @@ pub enum Recipient {
         /// The sender's communication ID.
         sender: u32,
     },
-    /// Nobody: its service ID or its header is unknown. Any manager will refuse it.
+    /// Nobody: its service ID is unknown. Any manager will refuse it.
     Anyone,
 }
 
@@ -67,11 +68,8 @@ impl Recipient {
 
     fn service(service_id: u64, private_data: &[u8], sender: u32) -> Self {
         let Some((space, port)) = service_port(service_id) else { return Self::Anyone };
-        Endpoints::parse(space, private_data).map_or(Self::Anyone, |(endpoints, _)| Self::Service {
-            space,
-            port,
-            destination: endpoints.destination,
-            sender,
-        })
+        let header = Endpoints::parse(space, private_data);
+        let destination = header.map_or(Ipv6Addr::UNSPECIFIED.into(), |(ends, _)| ends.destination);
+        Self::Service { space, port, destination, sender }
     }
 }

@@ -3,11 +3,14 @@
 use std::time::Duration;
 
 use ferroce_types::cm::PathRecord;
-use ferroce_types::{AddressVector, GlobalRoute, Instant, Mtu, Port, QpType, Result, bail, limits};
+use ferroce_types::{
+    AddressVector, GlobalRoute, Instant, LinkLayer, Mtu, Port, QpType, Result, bail, limits,
+};
 use ferroce_wire::mad::{CmMad, Message};
 
 use super::timing::{MAX_RETRIES, RESPONSE_TIMEOUT, duration};
 use super::transmit;
+use crate::rdma::ip_of;
 use crate::{Envelope, Environment, Id, Incoming, Recipient};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,18 +52,6 @@ pub(crate) struct Way {
 }
 
 impl Way {
-    pub(crate) fn along(path: &PathRecord, interface: u32, local: bool) -> Self {
-        let envelope = Envelope {
-            source: path.source.to_ip(),
-            destination: path.destination.to_ip(),
-            interface,
-            flow_label: path.flow_label,
-            hop_limit: path.hop_limit,
-            traffic_class: path.traffic_class,
-        };
-        Self { envelope, local }
-    }
-
     pub(super) fn back(incoming: &Incoming<'_>) -> Self {
         let Envelope { source, destination, .. } = incoming.envelope;
         // What is left of the sender's hop limit says nothing about the way back.
@@ -71,6 +62,37 @@ impl Way {
             ..incoming.envelope
         };
         Self { envelope, local: incoming.local }
+    }
+}
+
+/// A path, with what MADs and a queue pair need to follow it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Course {
+    pub(crate) record: PathRecord,
+    pub(crate) way: Way,
+    pub(crate) qp_path: QpPath,
+}
+
+impl Course {
+    pub(crate) fn new(
+        environment: &dyn Environment,
+        port: &Port,
+        record: PathRecord,
+        interface: u32,
+        local: bool,
+    ) -> Result<Self> {
+        // An InfiniBand path counts its own routers, not those of the IP network under it.
+        const HOPS_UNDER_INFINIBAND: u8 = 64;
+        let ethernet = port.link_layer == LinkLayer::Ethernet;
+        let envelope = Envelope {
+            source: ip_of(environment, record.source)?,
+            destination: ip_of(environment, record.destination)?,
+            interface,
+            flow_label: record.flow_label,
+            hop_limit: if ethernet { record.hop_limit } else { HOPS_UNDER_INFINIBAND },
+            traffic_class: record.traffic_class,
+        };
+        Ok(Self { record, way: Way { envelope, local }, qp_path: QpPath::on(port, &record)? })
     }
 }
 
@@ -101,8 +123,11 @@ impl QpPath {
             hop_limit: path.hop_limit,
             traffic_class: path.traffic_class,
         };
+        // LIDs suffice within an InfiniBand subnet, for a port's first GID.
+        let routed =
+            port.link_layer == LinkLayer::Ethernet || path.hop_limit > 0 || source_index > 0;
         let address = AddressVector {
-            global: Some(global),
+            global: routed.then_some(global),
             destination_lid: path.destination_lid,
             service_level: path.service_level,
             source_path_bits: 0,
@@ -127,7 +152,7 @@ pub(super) struct QueuePair {
     pub(super) rnr_retry_count: u8,
     pub(super) mtu: Mtu,
     pub(super) primary: QpPath,
-    pub(super) alternate: Option<Box<QpPath>>,
+    pub(super) alternate: Option<Box<Course>>,
 }
 
 /// A message that is sent again until it is answered.

@@ -83,6 +83,10 @@ impl Connections {
         queue_pair.initiator_depth = reply.responder_resources;
         queue_pair.rnr_retry_count = reply.rnr_retry_count;
         queue_pair.primary.timeout = ack_timeout(queue_pair.primary.timeout, reply.ack_delay);
+        queue_pair.alternate.take_if(|_| reply.failover != 0);
+        if let Some(alternate) = &mut queue_pair.alternate {
+            alternate.qp_path.timeout = ack_timeout(alternate.qp_path.timeout, reply.ack_delay);
+        }
         let parameters = ConnectionParameters {
             responder_resources: reply.initiator_depth,
             initiator_depth: reply.responder_resources,
@@ -150,7 +154,8 @@ impl Connections {
             AsyncEventKind::PathMigrated => {
                 connection.expect(State::Established)?;
                 if let Some(alternate) = connection.queue_pair.alternate.take() {
-                    connection.queue_pair.primary = *alternate;
+                    (connection.queue_pair.primary, connection.way) =
+                        (alternate.qp_path, alternate.way);
                 }
                 Ok(())
             }

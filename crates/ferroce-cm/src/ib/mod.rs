@@ -14,8 +14,9 @@ mod timing;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::IpAddr;
 
+use connection::Way;
 use connection::{Connection, State};
-pub(crate) use connection::{QpPath, Way};
+pub(crate) use connection::{Course, QpPath};
 use ferroce_types::cm::{ConnectionParameters, Ece};
 use ferroce_types::{Instant, Result, bail, ensure, error};
 use ferroce_wire::mad::{CmMad, Message, RejectReason, SidrReply};

@@ -4,7 +4,7 @@ use ferroce_types::cm::{ConnectionParameters, PathRecord};
 use ferroce_types::{Mtu, QpType, Result, bail, ensure, limits};
 use ferroce_wire::mad::{Message, Path, Reject, RejectReason, Request, Subject};
 
-use super::connection::{Connection, QpPath, QueuePair, State, Way};
+use super::connection::{Connection, Course, QueuePair, State};
 use super::timing::{MAX_RETRIES, RESPONSE_TIMEOUT, ack_timeout, duration};
 use super::{Connections, answer, padded};
 use crate::{Environment, Id, Incoming, Offer, Recipient};
@@ -22,26 +22,24 @@ pub(crate) struct Proposal {
     pub(crate) guid: u64,
     /// The first sequence number that the local queue pair expects.
     pub(crate) psn: u32,
-    pub(crate) way: Way,
-    pub(crate) path: PathRecord,
-    pub(crate) primary: QpPath,
-    pub(crate) alternate: Option<QpPath>,
+    pub(crate) primary: Course,
+    pub(crate) alternate: Option<Course>,
 }
 
 impl Proposal {
     pub(super) fn connection(&self, local_id: u32, state: State) -> Connection {
         let queue_pair = QueuePair {
             receive_psn: self.psn,
-            mtu: self.path.mtu,
-            primary: self.primary,
+            mtu: self.primary.record.mtu,
+            primary: self.primary.qp_path,
             alternate: self.alternate.map(Box::new),
             ..QueuePair::default()
         };
         Connection {
             local_guid: self.guid,
-            service_id: self.path.service_id,
+            service_id: self.primary.record.service_id,
             queue_pair,
-            ..Connection::new(self.owner, local_id, state, self.qp_type, self.way)
+            ..Connection::new(self.owner, local_id, state, self.qp_type, self.primary.way)
         }
     }
 }
@@ -54,7 +52,7 @@ impl Connections {
         proposal: &Proposal,
         offer: &Offer<'_>,
     ) -> Result<u32> {
-        let Proposal { qp_type, path, .. } = *proposal;
+        let (qp_type, path) = (proposal.qp_type, proposal.primary.record);
         ensure!(qp_type != QpType::XrcReceive, EINVAL, "an XRC target can only accept");
         let private_data = padded(offer.private_data, "REQ")?;
         let local_id = self.unused_id(environment)?;
@@ -74,7 +72,8 @@ impl Connections {
             pkey: path.pkey,
             mtu: path.mtu.raw(),
             max_retries: MAX_RETRIES,
-            primary: describe_path(&path, proposal.primary.timeout),
+            primary: describe_path(&proposal.primary),
+            alternate: proposal.alternate.as_ref().map_or_else(Path::default, describe_path),
             private_data,
             ..Request::default()
         };
@@ -214,7 +213,8 @@ pub(crate) fn path_of(request: &Request, path: &Path, mtu: Mtu) -> PathRecord {
     }
 }
 
-fn describe_path(path: &PathRecord, round_trip: u8) -> Path {
+fn describe_path(course: &Course) -> Path {
+    let (path, round_trip) = (&course.record, course.qp_path.timeout);
     let subnet_local = path.hop_limit <= 1;
     let lid = |lid| if subnet_local { lid } else { PERMISSIVE_LID };
     Path {

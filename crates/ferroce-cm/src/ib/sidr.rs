@@ -17,7 +17,7 @@ impl Connections {
     ) -> Result<u32> {
         let private_data = padded(private_data, "SIDR_REQ")?;
         let request_id = self.unused_id(environment)?;
-        let (pkey, service_id) = (proposal.path.pkey, proposal.path.service_id);
+        let (pkey, service_id) = (proposal.primary.record.pkey, proposal.primary.record.service_id);
         let message = Message::from(SidrRequest { request_id, pkey, service_id, private_data });
         let mut connection = proposal.connection(request_id, State::LookupSent);
         connection.service = Recipient::of(&message);
@@ -48,7 +48,7 @@ impl Connections {
         let mut connection = proposal.connection(local_id, State::LookupReceived);
         connection.remote_id = request.request_id;
         connection.transaction = transaction;
-        self.open_lookups.insert((proposal.way.envelope.destination, request.request_id));
+        self.open_lookups.insert((proposal.primary.way.envelope.destination, request.request_id));
         self.all.insert(local_id, Box::new(connection));
         Ok(local_id)
     }

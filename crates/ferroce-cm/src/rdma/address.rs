@@ -3,8 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use ferroce_types::cm::{Address, PortSpace};
-use ferroce_types::{Gid, Result, bail, ensure};
+use ferroce_types::{Gid, Result, bail, ensure, error};
 
+use super::infiniband::check_partition;
 use crate::{Device, Environment};
 
 /// The P_Key of every RoCE path.
@@ -13,13 +14,27 @@ pub(super) const DEFAULT_PKEY: u16 = 0xffff;
 pub(super) fn ip_address(address: Address) -> Result<SocketAddr> {
     match address {
         Address::Ip(address) => Ok(address),
-        Address::Ib(_) => bail!(ENODEV, "AF_IB needs an InfiniBand port, and these are Ethernet"),
+        Address::Ib(_) => bail!(ENODEV, "AF_IB needs an InfiniBand port, and an AF_IB peer"),
     }
 }
 
 /// All of 127/8 is the loopback interface's, though its GID table has only the first address.
-pub(super) fn gid_of(address: IpAddr) -> Gid {
-    Gid::from(if address.is_loopback() { loopback_like(address) } else { address })
+pub(super) fn listed(address: IpAddr) -> IpAddr {
+    if address.is_loopback() { loopback_like(address) } else { address.to_canonical() }
+}
+
+/// The GID of `address`, or zeros if it can have none.
+pub(super) fn gid_of(environment: &dyn Environment, address: IpAddr) -> Gid {
+    match environment.subnet() {
+        Some(subnet) => subnet.gid(listed(address)).unwrap_or_default(),
+        None => listed(address).into(),
+    }
+}
+
+/// The address that packets for `gid` go to.
+pub(crate) fn ip_of(environment: &dyn Environment, gid: Gid) -> Result<IpAddr> {
+    let address = environment.subnet().map_or(Some(gid.to_ip()), |subnet| subnet.address(gid));
+    address.ok_or_else(|| error!(EINVAL, "no port of the subnet has GID {gid}"))
 }
 
 pub(super) fn loopback_like(address: IpAddr) -> IpAddr {
@@ -59,9 +74,16 @@ pub(super) fn device_with(
     address: IpAddr,
     space: PortSpace,
 ) -> Result<Device> {
-    ensure!(space != PortSpace::Ipoib, EINVAL, "the IPOIB port space needs an InfiniBand port");
+    match environment.subnet() {
+        Some(subnet) => check_partition(subnet, address)?,
+        None => ensure!(
+            space != PortSpace::Ipoib,
+            EINVAL,
+            "the IPOIB port space needs an InfiniBand port"
+        ),
+    }
     match environment.device(interface) {
-        Some(device) if device.port.gid_index(gid_of(address)).is_some() => Ok(device),
+        Some(device) if device.port.gid_index(gid_of(environment, address)).is_some() => Ok(device),
         Some(_) => bail!(ENODEV, "{address} is not a GID of the device on interface {interface}"),
         None => bail!(ENODEV, "interface {interface}, which has {address}, has no device"),
     }
@@ -73,7 +95,7 @@ pub(super) fn interface_with(
     address: IpAddr,
     likely: u32,
 ) -> Option<u32> {
-    let address = gid_of(address).to_ip();
+    let address = listed(address);
     let elsewhere = || (!is_link_local(address)).then(|| environment.interface_of(address, 0))?;
     environment.interface_of(address, likely).or_else(elsewhere)
 }

@@ -6,9 +6,10 @@ use ferroce_types::cm::PathRecord;
 use ferroce_types::{QpType, Result, ensure, error};
 
 use super::Id;
-use super::address::{device_with, gid_of, interface_with, is_link_local};
+use super::address::{device_with, gid_of, interface_with, ip_of, is_link_local};
+use super::infiniband::check_request;
 use super::request::Match;
-use crate::ib::{Proposal, QpPath, Way};
+use crate::ib::{Course, Proposal, QpPath};
 use crate::{Device, Environment, Incoming};
 
 /// The port that a request has arrived at.
@@ -27,23 +28,29 @@ impl Arrival {
         Ok(Self { interface, device, local: incoming.local })
     }
 
-    /// Checks a path that the peer proposes, and gives it this host's hop limit. Also returns the
-    /// interface that it leaves through.
+    /// Checks a path that the peer proposes, and on RoCE gives it this host's hop limit. Also returns
+    /// the interface that it leaves through.
     pub(super) fn adopt(
         &self,
         environment: &mut dyn Environment,
-        path: &mut PathRecord,
-    ) -> Result<(QpPath, u32)> {
-        QpPath::on(&self.device.port, path)?;
-        let (own, peer) = (path.source.to_ip(), path.destination.to_ip());
+        mut path: PathRecord,
+    ) -> Result<(Course, u32)> {
+        QpPath::on(&self.device.port, &path)?;
+        let (own, peer) = (ip_of(environment, path.source)?, ip_of(environment, path.destination)?);
         ensure!(own.is_ipv4() == peer.is_ipv4(), EINVAL, "{own} has no path to {peer}");
         self.check_address(peer)?;
         let mut interface = self.interface;
         if !self.local {
             let route = environment.route(Some(own), peer, self.scope(own, peer))?;
-            (path.hop_limit, interface) = (route.hop_limit, route.interface);
+            interface = route.interface;
+            if environment.subnet().is_none() {
+                path.hop_limit = route.hop_limit;
+            }
         }
-        Ok((QpPath::on(&self.device.port, path)?, interface))
+        Ok((
+            Course::new(environment, &self.device.port, path, self.interface, self.local)?,
+            interface,
+        ))
     }
 
     /// Checks that the addresses in a request's private data belong where it arrived. `way_back`
@@ -55,11 +62,18 @@ impl Arrival {
         path: &PathRecord,
         mut way_back: u32,
     ) -> Result<()> {
+        if found.native {
+            return Ok(());
+        }
         let (own, peer) = (found.source.ip(), found.destination.ip());
         self.check_address(own)?;
         self.check_address(peer)?;
         device_with(environment, self.interface, own, found.space)?;
-        if !self.local && (gid_of(own), gid_of(peer)) != (path.source, path.destination) {
+        if let Some(subnet) = environment.subnet() {
+            check_request(subnet, own, path.pkey)?;
+        }
+        let gids = (gid_of(environment, own), gid_of(environment, peer));
+        if !self.local && gids != (path.source, path.destination) {
             way_back = environment.route(Some(own), peer, self.scope(own, peer))?.interface;
         }
         ensure!(
@@ -82,23 +96,7 @@ impl Arrival {
         if is_link_local(own) || is_link_local(peer) { self.interface } else { 0 }
     }
 
-    pub(super) fn proposal(
-        &self,
-        owner: Id,
-        qp_type: QpType,
-        path: PathRecord,
-        primary: QpPath,
-    ) -> Proposal {
-        let way = Way::along(&path, self.interface, self.local);
-        Proposal {
-            owner,
-            qp_type,
-            guid: self.device.guid,
-            psn: 0,
-            way,
-            path,
-            primary,
-            alternate: None,
-        }
+    pub(super) fn proposal(&self, owner: Id, qp_type: QpType, primary: Course) -> Proposal {
+        Proposal { owner, qp_type, guid: self.device.guid, psn: 0, primary, alternate: None }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use ferroce_types::cm::Address;
+use ferroce_types::cm::{Address, PortSpace};
 use ferroce_types::{QpType, Result, bail, ensure};
 
 use super::address::{device_with, interface_with, ip_address, is_link_local, scope_of, scoped};
@@ -21,7 +21,12 @@ impl Manager {
         address: Address,
     ) -> Result<()> {
         self.endpoints.live(id)?.expect(&[State::Idle])?;
-        self.bind_idle(environment, id, ip_address(address)?, None)
+        match address {
+            Address::Ib(address) if environment.subnet().is_some() => {
+                self.bind_native(environment, id, address)
+            }
+            _ => self.bind_idle(environment, id, ip_address(address)?, None),
+        }
     }
 
     /// With a `destination`, an ephemeral port may be one that serves other destinations too.
@@ -29,11 +34,11 @@ impl Manager {
         &mut self,
         environment: &mut dyn Environment,
         id: Id,
-        mut address: SocketAddr,
+        address: SocketAddr,
         destination: Option<SocketAddr>,
     ) -> Result<()> {
         let endpoint = self.endpoints.live(id)?;
-        let (ip, port, scope) = (address.ip(), address.port(), scope_of(address));
+        let (ip, scope) = (address.ip(), scope_of(address));
         ensure!(scope != 0 || !is_link_local(ip), EINVAL, "link-local {ip} needs a scope ID");
         let mut interface = None;
         if !ip.is_unspecified() {
@@ -44,6 +49,28 @@ impl Manager {
             device_with(environment, found, ip, endpoint.space)?;
             interface = Some(found);
         }
+        let space = endpoint.space;
+        let family_only =
+            endpoint.family_only.unwrap_or_else(|| ip.is_ipv4() || environment.ipv6_only());
+        self.take_port(environment, id, space, address, family_only, destination)?;
+        let endpoint = self.endpoints.live(id)?;
+        endpoint.interface = interface;
+        endpoint.attach_to_ipoib(environment);
+        Ok(())
+    }
+
+    /// Binds an id to an address that has been checked, and returns its port.
+    pub(super) fn take_port(
+        &mut self,
+        environment: &mut dyn Environment,
+        id: Id,
+        space: PortSpace,
+        mut address: SocketAddr,
+        family_only: bool,
+        destination: Option<SocketAddr>,
+    ) -> Result<u16> {
+        let endpoint = self.endpoints.live(id)?;
+        let port = address.port();
         ensure!(
             !(1..FIRST_UNPRIVILEGED_PORT).contains(&port)
                 || environment.may_bind_privileged_ports(),
@@ -52,11 +79,9 @@ impl Manager {
         );
 
         let binding = Binding {
-            space: endpoint.space,
-            address: scoped(ip, port, scope),
-            family_only: endpoint
-                .family_only
-                .unwrap_or_else(|| ip.is_ipv4() || environment.ipv6_only()),
+            space,
+            address: scoped(address.ip(), port, scope_of(address)),
+            family_only,
             mode: if endpoint.reuse_address { BindingMode::Shared } else { BindingMode::Exclusive },
         };
         let lease = match port {
@@ -66,9 +91,8 @@ impl Manager {
         address.set_port(lease.binding.address.port());
         endpoint.lease = Some(lease);
         endpoint.source = Some(address);
-        endpoint.interface = interface;
         endpoint.state = State::Bound;
-        Ok(())
+        Ok(address.port())
     }
 
     /// Changes a setting.

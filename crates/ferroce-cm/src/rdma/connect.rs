@@ -3,12 +3,12 @@
 use ferroce_types::cm::{ConnectionParameters, PathRecord, PortSpace};
 use ferroce_types::{AsyncEventKind, QpType, Result, bail, ensure, error, limits};
 use ferroce_wire::mad::RejectReason;
-use ferroce_wire::private_data::{Endpoints, service_id};
+use ferroce_wire::private_data::Endpoints;
 
 use super::endpoint::State;
 use super::{Id, Manager, Offer};
 use crate::Environment;
-use crate::ib::{Proposal, QpPath, Way};
+use crate::ib::{Course, Proposal};
 
 /// Asks for as deep a queue of READs and atomics as there can be.
 const MAX_DEPTH: u8 = 0xff;
@@ -68,8 +68,14 @@ impl Manager {
             source_port: source.port(),
             destination: destination.ip(),
         };
-        let private_data =
-            ends.emit(space, offer.private_data).map_err(|reason| error!(EINVAL, "{reason}"))?;
+        let private_data = if endpoint.is_native() {
+            // The program writes any IP header itself, all but its version.
+            let mut data = offer.private_data.to_vec();
+            data.iter_mut().take(1).for_each(|version| *version = 0);
+            data
+        } else {
+            ends.emit(space, offer.private_data).map_err(|reason| error!(EINVAL, "{reason}"))?
+        };
         let field = if qp_type == QpType::Ud { LOOKUP_DATA } else { REQUEST_DATA };
         let (length, header) =
             (offer.private_data.len(), private_data.len() - offer.private_data.len());
@@ -80,17 +86,25 @@ impl Manager {
             "a request holds {room} bytes of private data, not {length}"
         );
 
-        let path =
-            PathRecord { service_id: service_id(space, destination.port()), ..endpoint.paths[0] };
+        let service_id = endpoint.service_id()?;
+        let course = |path: &PathRecord| {
+            Course::new(
+                environment,
+                &device.port,
+                PathRecord { service_id, ..*path },
+                interface,
+                endpoint.local,
+            )
+        };
+        let (primary, alternate) =
+            (course(&endpoint.paths[0])?, endpoint.paths.get(1).map(course).transpose()?);
         let proposal = Proposal {
             owner: id,
             qp_type,
             guid: device.guid,
             psn: random_psn(environment),
-            way: Way::along(&path, interface, endpoint.local),
-            path,
-            primary: QpPath::on(&device.port, &path)?,
-            alternate: None,
+            primary,
+            alternate,
         };
         endpoint.connection = Some(if qp_type == QpType::Ud {
             self.connections.look_up(environment, &proposal, &private_data)?
@@ -115,12 +129,14 @@ impl Manager {
         endpoint.expect(&[State::Connecting])?;
         let connection = endpoint.connection()?;
         let result = if endpoint.qp_type == QpType::Ud {
-            self.connections.accept_lookup(environment, connection, offer, endpoint.fix_qkey())
+            self.fix_qkey(environment, id).and_then(|qkey| {
+                self.connections.accept_lookup(environment, connection, offer, qkey)
+            })
         } else {
             self.connections.accept(environment, connection, offer)
         };
         match result {
-            Ok(()) => endpoint.unaccepted = false,
+            Ok(()) => self.endpoints.live(id)?.unaccepted = false,
             Err(_) => self.abandon(environment, connection),
         }
         result

@@ -4,19 +4,20 @@ use std::net::SocketAddr;
 
 use ferroce_types::cm::{PathRecord, PortSpace};
 use ferroce_types::{QpType, Result, ensure, error};
+use ferroce_wire::private_data::service_id;
 
+use super::infiniband::IbEnds;
 use super::ports::Lease;
 use super::{Id, Membership};
 use crate::{Device, Environment};
-
-/// The Q_Key of the UDP and IB port spaces.
-const DEFAULT_QKEY: u32 = 0x0123_4567;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
     Idle,
     Bound,
     Listening,
+    /// Resolving its address or its route, on InfiniBand.
+    Asking,
     AddressResolved,
     RouteResolved,
     /// From a request, sent or received, until DISCONNECTED. The connection has the details.
@@ -32,6 +33,7 @@ impl State {
             Self::Idle => "is not bound",
             Self::Bound => "is bound, and has no destination",
             Self::Listening => "is listening",
+            Self::Asking => "waits for the subnet administrator",
             Self::AddressResolved => "has a destination, and no route",
             Self::RouteResolved => "has a route, and no connection",
             Self::Connecting => "has made or received a request",
@@ -48,6 +50,8 @@ pub(super) struct Endpoint {
     pub(super) state: State,
     pub(super) source: Option<SocketAddr>,
     pub(super) destination: Option<SocketAddr>,
+    /// Set on InfiniBand, once it has a device or an `AF_IB` address.
+    pub(super) ib: Option<Box<IbEnds>>,
     /// Its device's interface.
     pub(super) interface: Option<u32>,
     /// Whether the destination is this host.
@@ -79,6 +83,7 @@ impl Endpoint {
             state: State::Idle,
             source: None,
             destination: None,
+            ib: None,
             interface: None,
             local: false,
             hop_limit: 0,
@@ -120,7 +125,11 @@ impl Endpoint {
         Ok((interface, device.ok_or_else(|| error!(ENODEV, "the id's device is gone"))?))
     }
 
-    pub(super) fn fix_qkey(&mut self) -> u32 {
-        *self.qkey.get_or_insert(DEFAULT_QKEY)
+    /// The service that it asks its peer for.
+    pub(super) fn service_id(&self) -> Result<u64> {
+        match self.ib.as_deref() {
+            Some(IbEnds { native: true, destination: Some(peer), .. }) => Ok(peer.service_id),
+            _ => Ok(service_id(self.space, self.ends()?.1.port())),
+        }
     }
 }

@@ -9,6 +9,7 @@ mod bind;
 mod connect;
 mod endpoint;
 mod ephemeral;
+mod infiniband;
 mod listen;
 mod multicast;
 mod notices;
@@ -20,10 +21,12 @@ mod values;
 
 use std::collections::VecDeque;
 
+pub(crate) use address::ip_of;
 use endpoint::{Endpoint, State};
 use ferroce_types::cm::{EventKind, PortSpace};
 use ferroce_types::{Error, Instant, QpType, Result, ensure, error};
 use ferroce_wire::mad::Message;
+use infiniband::Administration;
 use listen::Listeners;
 use ports::Ports;
 use rustc_hash::FxHashMap;
@@ -39,6 +42,7 @@ pub struct Manager {
     ports: Ports,
     listeners: Listeners,
     connections: Connections,
+    administration: Administration,
     events: VecDeque<Event>,
 }
 
@@ -91,6 +95,8 @@ impl Manager {
 
     /// Does what is due by now.
     pub fn handle_timeout(&mut self, environment: &mut dyn Environment) {
+        self.administration.client.handle_timeout(environment);
+        self.take_answers(environment);
         self.connections.handle_timeout(environment);
         self.take_notices(environment);
     }
@@ -142,19 +148,26 @@ impl Manager {
 
     /// When [`handle_timeout`](Self::handle_timeout) is next due.
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.connections.poll_timeout()
+        self.connections
+            .poll_timeout()
+            .into_iter()
+            .chain(self.administration.client.poll_timeout())
+            .min()
     }
 
     /// Gives up all that an id holds outside itself.
     fn tear_down(&mut self, environment: &mut dyn Environment, id: Id) {
         self.stop_listening(environment, id);
         let Some(endpoint) = self.endpoints.all.get_mut(&id) else { return };
-        endpoint.groups.clear();
+        let groups = std::mem::take(&mut endpoint.groups);
         if let Some(connection) = endpoint.connection.take() {
             self.connections.destroy(environment, connection);
         }
         if let Some(lease) = endpoint.lease.take() {
             self.ports.release(environment, lease);
+        }
+        for group in groups {
+            self.leave_on_subnet(environment, id, group.token);
         }
     }
 

@@ -16,6 +16,7 @@ const HOP_LIMIT: u8 = 64;
 
 impl Manager {
     /// Joins a multicast group. An event with `token` follows; the driver attaches the queue pair.
+    /// No two of an id's groups may have the same token.
     pub fn join(
         &mut self,
         environment: &mut dyn Environment,
@@ -28,12 +29,19 @@ impl Manager {
         endpoint.expect(&[State::Bound, State::AddressResolved])?;
         let (_, device) = endpoint.device(environment)?;
         ensure!(endpoint.qp_type == QpType::Ud, EINVAL, "only a datagram id can join a group");
+        if endpoint.ib.is_some() {
+            return self.join_on_subnet(
+                environment,
+                id,
+                Membership { address, gid: Gid::ZERO, send_only, token },
+            );
+        }
         let gid = group_gid(address)?;
         let source = endpoint.source.map(|source| source.ip()).filter(|source| source.is_ipv4());
         let Some(source) = source else { bail!(EINVAL, "an IPv4 group needs an IPv4 source") };
         let path = PathRecord {
             destination: gid,
-            source: gid_of(source),
+            source: gid_of(environment, source),
             hop_limit: HOP_LIMIT,
             pkey: DEFAULT_PKEY,
             ..PathRecord::default()
@@ -41,14 +49,14 @@ impl Manager {
         let parameters = DatagramParameters {
             address: QpPath::on(&device.port, &path)?.address,
             qp_number: MULTICAST_QP,
-            qkey: endpoint.fix_qkey(),
+            qkey: self.fix_qkey(environment, id)?,
         };
-        endpoint.groups.push(Membership { address, gid, send_only, token });
+        self.endpoints.live(id)?.groups.push(Membership { address, gid, send_only, token });
         self.finish_join(id, token, parameters);
         Ok(())
     }
 
-    fn finish_join(&mut self, id: Id, token: u64, parameters: DatagramParameters) {
+    pub(super) fn finish_join(&mut self, id: Id, token: u64, parameters: DatagramParameters) {
         let detail = EventDetail::Multicast { token, parameters };
         self.emit(Event { detail, ..Event::new(id, EventKind::MulticastJoin) });
     }
@@ -56,13 +64,17 @@ impl Manager {
     /// Leaves the group last joined at `address`. The driver detaches, and discards its events.
     pub fn leave(
         &mut self,
-        _environment: &mut dyn Environment,
+        environment: &mut dyn Environment,
         id: Id,
         address: Address,
     ) -> Result<Membership> {
         let groups = &mut self.endpoints.live(id)?.groups;
         match groups.iter().rposition(|group| group.address == address) {
-            Some(index) => Ok(groups.remove(index)),
+            Some(index) => {
+                let left = groups.remove(index);
+                self.leave_on_subnet(environment, id, left.token);
+                Ok(left)
+            }
             None => bail!(EADDRNOTAVAIL, "the id has not joined that group"),
         }
     }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use ferroce_types::cm::{Address, PathRecord};
 use ferroce_types::{Gid, QpAttributes, QpMask, QpState, QpType, Result, limits};
 
-use super::address::gid_of;
+use super::address::listed;
 use super::endpoint::State;
 use super::{Addresses, Id, Manager};
 use crate::Environment;
@@ -21,7 +21,7 @@ impl Manager {
         state: QpState,
     ) -> Result<(QpAttributes, QpMask)> {
         let endpoint = self.endpoints.live(id)?;
-        endpoint.device(environment)?;
+        let (_, device) = endpoint.device(environment)?;
         if let Some(connection) = endpoint.connection.filter(|_| endpoint.qp_type != QpType::Ud) {
             let (mut attributes, mask) = self.connections.qp_attributes(connection, state)?;
             if let Some(timeout) = endpoint.ack_timeout.filter(|_| mask.contains(QpMask::TIMEOUT)) {
@@ -29,11 +29,12 @@ impl Manager {
             }
             return Ok((attributes, mask));
         }
-        // A RoCE port has one P_Key, at index 0.
-        let mut attributes = QpAttributes { state, port: limits::PORT, ..QpAttributes::default() };
+        let pkey_index = endpoint.pkey_index(&device.port)?;
+        let mut attributes =
+            QpAttributes { state, pkey_index, port: limits::PORT, ..QpAttributes::default() };
         let mask = QpMask::STATE | QpMask::PKEY_INDEX | QpMask::PORT;
         if endpoint.qp_type == QpType::Ud {
-            attributes.qkey = endpoint.fix_qkey();
+            attributes.qkey = self.fix_qkey(environment, id)?;
             return Ok((attributes, mask | QpMask::QKEY));
         }
         Ok((attributes, mask | QpMask::ACCESS_FLAGS))
@@ -48,17 +49,28 @@ impl Manager {
     pub fn addresses(&self, id: Id) -> Result<Addresses> {
         let endpoint = self.endpoints.any(id)?;
         let gid = |address: Option<SocketAddr>, known: bool| {
-            address.filter(|_| known).map_or(Gid::ZERO, |address| gid_of(address.ip()))
+            address.filter(|_| known).map_or(Gid::ZERO, |address| listed(address.ip()).into())
         };
         let resolved = !matches!(endpoint.state, State::Idle | State::Bound | State::Listening);
-        Ok(Addresses {
+        let mut addresses = Addresses {
             source: endpoint.source.map(Address::Ip),
             destination: endpoint.destination.map(Address::Ip),
             interface: endpoint.interface,
             source_gid: gid(endpoint.source, endpoint.interface.is_some()),
             destination_gid: gid(endpoint.destination, resolved),
             pkey: 0,
-        })
+        };
+        if let Some(ends) = &endpoint.ib {
+            if endpoint.interface.is_some() {
+                (addresses.source_gid, addresses.pkey) = (ends.source.gid, ends.source.pkey);
+            }
+            addresses.destination_gid = ends.destination.map_or(Gid::ZERO, |peer| peer.gid);
+            if ends.native {
+                addresses.source = Some(Address::Ib(ends.source));
+                addresses.destination = ends.destination.map(Address::Ib);
+            }
+        }
+        Ok(addresses)
     }
 
     /// The id's paths: none, the primary, or that and the alternate.

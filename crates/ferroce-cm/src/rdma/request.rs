@@ -4,17 +4,18 @@ use std::fmt::Display;
 use std::net::SocketAddr;
 
 use ferroce_types::cm::{Ece, EventKind, PathRecord, PortSpace};
-use ferroce_types::{Error, Gid, Mtu, QpType, Result, ensure};
+use ferroce_types::{Error, Mtu, QpType, Result, ensure};
 use ferroce_wire::mad::{CmMad, Path, RejectReason, Request, SidrRequest, SidrStatus};
 use ferroce_wire::private_data::{Endpoints, service_port};
 
-use super::address::scoped;
+use super::address::{gid_of, scoped};
 use super::arrival::Arrival;
 use super::connect::random_psn;
 use super::endpoint::{Endpoint, State};
+use super::infiniband::IbEnds;
 use super::{Id, Manager};
-use crate::ib::{self, Proposal};
-use crate::{Environment, Event, EventDetail, Incoming};
+use crate::ib::{self, Course, Proposal};
+use crate::{Envelope, Environment, Event, EventDetail, Incoming};
 
 /// Why a request gets no id.
 struct Refusal {
@@ -44,6 +45,8 @@ pub(super) struct Match<'a> {
     /// The local end.
     pub(super) source: SocketAddr,
     pub(super) destination: SocketAddr,
+    /// Whether the listener is `AF_IB`. The addresses are then the path's.
+    pub(super) native: bool,
     private_data: &'a [u8],
 }
 
@@ -64,7 +67,7 @@ impl Manager {
             Err(refusal) => {
                 refusal.log(incoming);
                 let Refusal { reason, .. } = refusal;
-                let gid = Gid::from(incoming.envelope.destination).0;
+                let gid = gid_of(environment, incoming.envelope.destination).0;
                 let information: &[u8] = match reason {
                     RejectReason::INVALID_GID | RejectReason::INVALID_ALTERNATE_GID => &gid,
                     _ => &[],
@@ -80,7 +83,7 @@ impl Manager {
         let event = Event {
             detail: EventDetail::Connection(ib::request_parameters(request)),
             ece: Ece { vendor_id: request.vendor_id, options: mad.modifier },
-            ..self.create_request_id(&found, &proposal, connection, paths)
+            ..self.create_request_id(environment, &found, &proposal, connection, paths)
         };
         self.enter_backlog(found.listener, event);
         Ok(())
@@ -101,7 +104,10 @@ impl Manager {
             Ok((found, proposal)) => {
                 let connection =
                     self.connections.admit_lookup(environment, &proposal, transaction, request)?;
-                let event = self.create_request_id(&found, &proposal, connection, Vec::new());
+                let event =
+                    self.create_request_id(environment, &found, &proposal, connection, Vec::new());
+                // If this fails, so does accepting, with the cause.
+                _ = self.fix_broadcast_qkey(environment, event.id);
                 self.enter_backlog(found.listener, event);
             }
             Err(refusal) => {
@@ -127,27 +133,27 @@ impl Manager {
             Refusal::new(RejectReason::INVALID_MTU, format!("MTU code {} is unknown", request.mtu))
         })?;
         let mut usable = |path: &Path, reason| {
-            let mut path = ib::path_of(request, path, mtu);
-            let (qp_path, interface) = arrival
-                .adopt(environment, &mut path)
-                .map_err(|error| Refusal::new(reason, error.cause()))?;
-            Ok((path, qp_path, interface))
+            arrival
+                .adopt(environment, ib::path_of(request, path, mtu))
+                .map_err(|error| Refusal::new(reason, error.cause()))
         };
-        let (path, primary, way_back) = usable(&request.primary, RejectReason::INVALID_GID)?;
+        let (primary, way_back) = usable(&request.primary, RejectReason::INVALID_GID)?;
         let alternate = (request.alternate.local_lid != 0)
             .then(|| usable(&request.alternate, RejectReason::INVALID_ALTERNATE_GID))
-            .transpose()?;
+            .transpose()?
+            .map(|(alternate, _)| alternate);
         let qp_type =
             request.qp_type().ok_or_else(|| Refusal::mismatch("its transport is unknown"))?;
-        let found = self.find_listener(arrival, space, port, qp_type, &request.private_data)?;
-        arrival.check_ends(environment, &found, &path, way_back).map_err(mismatch)?;
+        let found =
+            self.find_listener(arrival, &primary, space, port, qp_type, &request.private_data)?;
+        arrival.check_ends(environment, &found, &primary.record, way_back).map_err(mismatch)?;
 
         let proposal = Proposal {
-            alternate: alternate.map(|(_, alternate, _)| alternate),
+            alternate,
             psn: random_psn(environment),
-            ..arrival.proposal(self.endpoints.next_id(), qp_type, path, primary)
+            ..arrival.proposal(self.endpoints.next_id(), qp_type, primary)
         };
-        let paths = std::iter::once(path).chain(alternate.map(|(path, ..)| path)).collect();
+        let paths = std::iter::once(primary).chain(alternate).map(|course| course.record).collect();
         Ok((found, proposal, paths))
     }
 
@@ -159,24 +165,26 @@ impl Manager {
         request: &'a SidrRequest,
     ) -> Result<(Match<'a>, Proposal), Refusal> {
         let (space, port) = self.find_service(environment, arrival, request.service_id)?;
-        let found = self.find_listener(arrival, space, port, QpType::Ud, &request.private_data)?;
+
         // A lookup names no path, so the answer retraces its packet's.
-        let mut path = PathRecord {
+        let path = PathRecord {
             service_id: request.service_id,
-            destination: incoming.envelope.source.into(),
-            source: incoming.envelope.destination.into(),
+            destination: gid_of(environment, incoming.envelope.source),
+            source: gid_of(environment, incoming.envelope.destination),
             flow_label: incoming.envelope.flow_label,
             hop_limit: incoming.envelope.hop_limit,
             traffic_class: incoming.envelope.traffic_class,
             pkey: request.pkey,
             ..PathRecord::default()
         };
-        let (primary, way_back) = arrival.adopt(environment, &mut path).map_err(mismatch)?;
+        let (primary, way_back) = arrival.adopt(environment, path).map_err(mismatch)?;
+        let found =
+            self.find_listener(arrival, &primary, space, port, QpType::Ud, &request.private_data)?;
         arrival.check_ends(environment, &found, &path, way_back).map_err(mismatch)?;
         if !self.listeners.has_room(found.listener) {
             return Err(Refusal::mismatch(format!("the backlog of {} is full", found.source)));
         }
-        Ok((found, arrival.proposal(self.endpoints.next_id(), QpType::Ud, path, primary)))
+        Ok((found, arrival.proposal(self.endpoints.next_id(), QpType::Ud, primary)))
     }
 
     /// The port of a service ID, if anything listens on it for the device.
@@ -213,41 +221,56 @@ impl Manager {
     fn find_listener<'a>(
         &self,
         arrival: &Arrival,
+        course: &Course,
         space: PortSpace,
         port: u16,
         qp_type: QpType,
         private_data: &'a [u8],
     ) -> Result<Match<'a>, Refusal> {
-        let (ends, private_data) =
-            Endpoints::parse(space, private_data).map_err(Refusal::mismatch)?;
+        // An AF_IB listener takes whatever reaches its GID, and is handed all the private data.
+        let Envelope { source: own, destination: peer, .. } = course.way.envelope;
+        let native = self.listeners_for(arrival, space, port).find(|(_, listener)| {
+            listener.is_native() && listener.listens_at(SocketAddr::new(own, port))
+        });
+        let (ends, private_data) = if native.is_some() {
+            (Endpoints { source: peer, source_port: 0, destination: own }, private_data)
+        } else {
+            Endpoints::parse(space, private_data).map_err(Refusal::mismatch)?
+        };
         let source = scoped(ends.destination, port, arrival.interface);
         let destination = scoped(ends.source, ends.source_port, arrival.interface);
-        let (listener, endpoint) = self
-            .listeners_for(arrival, space, port)
-            .find(|(_, listener)| listener.listens_at(source))
+        let (listener, endpoint) = native
+            .or_else(|| {
+                self.listeners_for(arrival, space, port)
+                    .find(|(_, listener)| listener.listens_at(source))
+            })
             .ok_or_else(|| Refusal::mismatch(format!("no listener on its port takes {source}")))?;
         if endpoint.qp_type != qp_type {
             let served = endpoint.qp_type;
             return Err(Refusal::mismatch(format!("{source} serves {served:?}, not {qp_type:?}")));
         }
-        Ok(Match { listener, space, source, destination, private_data })
+        let (space, native) = (endpoint.space, native.is_some());
+        Ok(Match { listener, space, source, destination, native, private_data })
     }
 
     /// Makes the id that `proposal` names, and returns its event.
     fn create_request_id(
         &mut self,
+        environment: &dyn Environment,
         found: &Match<'_>,
         proposal: &Proposal,
         connection: u32,
         mut paths: Vec<PathRecord>,
     ) -> Event {
         paths.shrink_to_fit();
+        let Course { record, way, .. } = &proposal.primary;
         let id = self.endpoints.insert(Endpoint {
             state: State::Connecting,
             source: Some(found.source),
             destination: Some(found.destination),
-            interface: Some(proposal.way.envelope.interface),
-            local: proposal.way.local,
+            ib: environment.subnet().map(|_| Box::new(IbEnds::of_request(record, found.native))),
+            interface: Some(way.envelope.interface),
+            local: way.local,
             paths,
             connection: Some(connection),
             listener: Some(found.listener),

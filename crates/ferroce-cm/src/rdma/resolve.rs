@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use ferroce_types::cm::{Address, EventKind, PathRecord};
 use ferroce_types::{Error, Result, Route, ensure};
-use ferroce_wire::private_data::service_id;
 
 use super::address::{
     DEFAULT_PKEY, device_with, gid_of, interface_with, ip_address, loopback_like, scope_of, scoped,
@@ -35,6 +34,10 @@ impl Manager {
     ) -> Result<()> {
         let endpoint = self.endpoints.live(id)?;
         endpoint.expect(&[State::Idle, State::Bound])?;
+        if let (Address::Ib(destination), Some(_)) = (destination, environment.subnet()) {
+            return self.resolve_native(environment, id, source, destination);
+        }
+        ensure!(!endpoint.is_native(), EINVAL, "the id is bound to an AF_IB address");
         let mut destination = ip_address(destination)?;
         let wildcard = SocketAddr::new(wildcard_like(destination.ip()), 0);
         let mut source = match endpoint.source {
@@ -61,11 +64,22 @@ impl Manager {
             self.bind_idle(environment, id, source, Some(destination))?;
         }
         let (route, interface) = found?;
-        self.finish_address(id, destination, interface.map(|interface| (route, interface)));
+        self.finish_address(
+            environment,
+            id,
+            destination,
+            interface.map(|interface| (route, interface)),
+        );
         Ok(())
     }
 
-    fn finish_address(&mut self, id: Id, destination: SocketAddr, found: Result<(Route, u32)>) {
+    fn finish_address(
+        &mut self,
+        environment: &mut dyn Environment,
+        id: Id,
+        destination: SocketAddr,
+        found: Result<(Route, u32)>,
+    ) {
         let Ok(endpoint) = self.endpoints.live(id) else { return };
         endpoint.destination = Some(destination);
         let (route, interface) = match found {
@@ -79,6 +93,9 @@ impl Manager {
         endpoint.interface = Some(interface);
         endpoint.local = route.local;
         endpoint.hop_limit = route.hop_limit;
+        if environment.subnet().is_some() {
+            return self.resolve_on_subnet(environment, id);
+        }
         endpoint.state = State::AddressResolved;
         self.emit(Event::new(id, EventKind::AddressResolved));
     }
@@ -93,12 +110,15 @@ impl Manager {
         let endpoint = self.endpoints.live(id)?;
         ensure!(!timeout.is_zero(), EINVAL, "the timeout is 0");
         endpoint.expect(&[State::AddressResolved])?;
+        if endpoint.ib.is_some() {
+            return self.ask_for_route(environment, id, timeout);
+        }
         let (source, destination) = endpoint.ends()?;
         let (_, device) = endpoint.device(environment)?;
         let path = PathRecord {
-            service_id: service_id(endpoint.space, destination.port()),
-            destination: gid_of(destination.ip()),
-            source: gid_of(source.ip()),
+            service_id: endpoint.service_id()?,
+            destination: gid_of(environment, destination.ip()),
+            source: gid_of(environment, source.ip()),
             flow_label: flow_label(source, destination),
             hop_limit: endpoint.hop_limit,
             traffic_class: endpoint.type_of_service,
