@@ -38,6 +38,14 @@ fn main() -> ExitCode {
     let Arguments { command, settings } = Arguments::parse();
     // SAFETY: no other thread exists yet.
     unsafe { settings.export() };
+    if let Err(error) = ferroce::Link::from_env() {
+        eprintln!("ferroce: {error}");
+        return if matches!(command, Command::Run(_)) {
+            run::OWN_FAILURE.into()
+        } else {
+            ExitCode::FAILURE
+        };
+    }
     match command {
         Command::Run(run) => run.execute(),
         Command::Ping(ping) => ping.execute(),

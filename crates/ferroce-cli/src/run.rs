@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode};
 use crate::library;
 
 // The statuses of env(1) and of shells.
-const OWN_FAILURE: u8 = 125;
+pub const OWN_FAILURE: u8 = 125;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 

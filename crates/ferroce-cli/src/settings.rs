@@ -1,7 +1,10 @@
 //! The flags that every command takes. Each stands for a variable that the library reads.
 
 use std::ffi::OsString;
+use std::path::{self, PathBuf};
 
+const LINK: &str = "FERROCE_LINK";
+const SUBNET: &str = "FERROCE_SUBNET";
 const LOG: &str = "FERROCE_LOG";
 const UDP_PORT: &str = "FERROCE_UDP_PORT";
 
@@ -15,14 +18,27 @@ pub struct Settings {
     #[arg(long, global = true, value_name = "N", env = UDP_PORT)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     udp_port: Option<u16>,
+    /// The link layer that the ports report; by default `roce` [env: FERROCE_LINK]
+    #[arg(long, global = true, value_name = "LAYER", value_parser = ["roce", "infiniband"])]
+    link: Option<String>,
+    /// A TOML file with the InfiniBand subnet's partitions and LIDs [env: FERROCE_SUBNET]
+    #[arg(long, global = true, value_name = "FILE")]
+    subnet: Option<PathBuf>,
 }
 
 impl Settings {
     /// The variables that the flags stand for.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
-        [(LOG, self.log.clone()), (UDP_PORT, self.udp_port.map(|port| port.to_string()))]
-            .into_iter()
-            .filter_map(|(name, value)| Some((name, value?.into())))
+        // The program may change its directory before the library reads the file.
+        let subnet = self.subnet.clone().map(|file| path::absolute(&file).unwrap_or(file));
+        [
+            (LOG, self.log.clone()),
+            (UDP_PORT, self.udp_port.map(|port| port.to_string())),
+            (LINK, self.link.clone()),
+        ]
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, value?.into())))
+        .chain(subnet.map(|file| (SUBNET, file.into())))
     }
 
     /// Puts them in the environment, for this process and its children.

@@ -22,6 +22,8 @@ pub(crate) enum Reach {
     ThisHost,
     OtherHost,
     Group,
+    /// An InfiniBand address that no port has.
+    Nowhere,
 }
 
 /// The destination of datagrams.
@@ -87,6 +89,7 @@ impl<P: Platform> AddressHandle<P> {
             Parcel { header, flow: &self.destination.flow, payload, origin: Origin::Local };
         match self.destination.reach {
             Reach::OtherHost => engine.send_on_wire(&parcel),
+            Reach::Nowhere => engine.drops().count(DropCause::Unreachable),
             Reach::Group => engine.send_to_group(&parcel),
             Reach::ThisHost => match engine.block_link(block_of(header.destination_qp)) {
                 Ok(Some(link)) => engine.send_on(&link, &parcel),
@@ -104,6 +107,9 @@ impl<P: Platform> Engine<P> {
     pub(crate) fn resolve(&self, device: &Device, vector: &AddressVector) -> Result<Destination> {
         let (name, port) = (device.name(), device.port());
         ensure!(vector.port == limits::PORT, EINVAL, "{name} has no port {}", vector.port);
+        if let Some(subnet) = self.subnet() {
+            return self.resolve_on_subnet(subnet, device, vector);
+        }
         let Some(route) = vector.global else {
             // Adapters refuse this on RoCE, but many programs default to it. It can mean one thing.
             let address = port.gid(0).map_or(Ipv4Addr::LOCALHOST.into(), Gid::to_ip);

@@ -1,9 +1,10 @@
-//! A software device: one network interface, seen as a RoCE adapter with one port.
+//! A software device: one network interface, seen as an adapter with one port.
 
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, RwLock};
 
+use ferroce_subnet::Subnet;
 use ferroce_types::{
     AsyncEventKind, Gid, GidEntry, Interface, LinkLayer, Mtu, Port, PortState, limits,
 };
@@ -16,17 +17,19 @@ pub struct Device {
     name: String,
     guid: u64,
     index: u32,
+    subnet: Option<Arc<Subnet>>,
     now: RwLock<(Arc<Interface>, Arc<Port>)>,
     removed: AtomicBool,
 }
 
 impl Device {
-    pub(crate) fn new(interface: Interface) -> Self {
-        let port = Arc::new(port_of(&interface, &[]));
+    pub(crate) fn new(interface: Interface, subnet: Option<Arc<Subnet>>) -> Self {
+        let port = Arc::new(port_of(&interface, &[], subnet.as_deref()));
         Self {
             name: format!("fe_{}", interface.name),
             guid: guid_of(&interface),
             index: interface.index,
+            subnet,
             now: RwLock::new((Arc::new(interface), port)),
             removed: false.into(),
         }
@@ -45,6 +48,11 @@ impl Device {
     /// The index of its interface.
     pub fn index(&self) -> u32 {
         self.index
+    }
+
+    /// The InfiniBand subnet that its port is on. `None` for RoCE.
+    pub fn subnet(&self) -> Option<&Subnet> {
+        self.subnet.as_deref()
     }
 
     /// Its interface as it is now.
@@ -76,7 +84,7 @@ impl Device {
         interface: Interface,
     ) -> impl Iterator<Item = AsyncEventKind> + use<> {
         let mut now = write(&self.now);
-        let port = port_of(&interface, &now.1.gids);
+        let port = port_of(&interface, &now.1.gids, self.subnet());
         let state = match port.state {
             PortState::Active => AsyncEventKind::PortActive,
             _ => AsyncEventKind::PortError,
@@ -84,13 +92,18 @@ impl Device {
         let events = [
             (port.state != now.1.state).then_some(state),
             (port.gids != now.1.gids).then_some(AsyncEventKind::GidChange),
+            (port.lid != now.1.lid).then_some(AsyncEventKind::LidChange),
+            (port.pkeys != now.1.pkeys).then_some(AsyncEventKind::PkeyChange),
         ];
         *now = (Arc::new(interface), Arc::new(port));
         events.into_iter().flatten()
     }
 }
 
-fn port_of(interface: &Interface, before: &[GidEntry]) -> Port {
+fn port_of(interface: &Interface, before: &[GidEntry], subnet: Option<&Subnet>) -> Port {
+    if let Some(subnet) = subnet {
+        return subnet.port(interface);
+    }
     Port {
         state: if interface.running { PortState::Active } else { PortState::Down },
         link_layer: LinkLayer::Ethernet,
@@ -152,7 +165,7 @@ mod tests {
 
     #[test]
     fn addresses_keep_their_indexes_and_the_first_two_are_always_used() {
-        let device = Device::new(interface(&["fe80::1", "fd00::1", "10.0.0.1"]));
+        let device = Device::new(interface(&["fe80::1", "fd00::1", "10.0.0.1"]), None);
         assert_eq!(table(&device), ["0 10.0.0.1", "1 10.0.0.1", "2 fd00::1", "3 fe80::1"]);
 
         let events: Vec<_> = device.update(interface(&["fe80::1", "10.0.0.1"])).collect();

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, RwLock, Weak};
 
+use ferroce_subnet::Subnet;
 use ferroce_transport::{Congestion, KeyTable};
 use ferroce_types::{AsyncEventKind, Interface, Result, ensure};
 use ferroce_wire::{Header, MANAGEMENT_QKEY, MANAGEMENT_QP, Service};
@@ -21,6 +22,7 @@ use crate::{
 /// One process's software devices in one network namespace.
 pub struct Engine<P: Platform> {
     platform: P,
+    subnet: Option<Arc<Subnet>>,
     pub(crate) cm: cm::Manager<P>,
     pub(crate) keys: KeyTable<P::Memory>,
     pub(crate) blocks: Blocks<P>,
@@ -40,6 +42,7 @@ impl<P: Platform> Engine<P> {
     pub fn new(platform: P) -> Self {
         Self {
             platform,
+            subnet: None,
             cm: cm::Manager::default(),
             keys: KeyTable::default(),
             blocks: Blocks::default(),
@@ -53,6 +56,17 @@ impl<P: Platform> Engine<P> {
             next_handle: 1.into(),
             drops: Drops::default(),
         }
+    }
+
+    /// Puts the ports of a new engine on an InfiniBand subnet, or with `None` on RoCE.
+    pub fn with_subnet(self, subnet: Option<Subnet>) -> Self {
+        Self { subnet: subnet.map(Arc::new), ..self }
+    }
+
+    /// The InfiniBand subnet that its ports are on. `None` for RoCE.
+    #[inline]
+    pub fn subnet(&self) -> Option<&Arc<Subnet>> {
+        self.subnet.as_ref()
     }
 
     /// The world that it runs in.
@@ -119,7 +133,7 @@ impl<P: Platform> Engine<P> {
                 }
                 None => {
                     added = true;
-                    Arc::new(Device::new(interface))
+                    Arc::new(Device::new(interface, self.subnet.clone()))
                 }
             };
             devices.push(device);

@@ -19,6 +19,7 @@ mod drops;
 mod engine;
 mod event_queue;
 mod events;
+mod infiniband;
 mod lifetime;
 mod memory;
 mod multicast;

@@ -21,6 +21,7 @@ pub(crate) struct Groups<P: Platform> {
 }
 
 struct Group<P: Platform> {
+    gid: Gid,
     members: Vec<Arc<QueuePair<P>>>,
     _claims: [Option<P::Claim>; 2],
 }
@@ -46,14 +47,17 @@ impl<P: Platform> QueuePair<P> {
     pub fn attach(self: &Arc<Self>, group: Gid) -> Result<()> {
         self.context().check_usable()?;
         ensure!(self.qp_type() == QpType::Ud, EINVAL, "only a UD queue pair can join a group");
-        ensure!(group.is_multicast(), EINVAL, "{group} is not a multicast GID");
+
         let engine = self.context().engine();
-        let key = (group.to_ip(), self.context().device().index());
+        let key = self.key_of(group)?;
         let mut joined = lock(&engine.groups.joined);
         let room = joined.len() < limits::MULTICAST_GROUPS as usize;
         let members = match joined.entry(key) {
+            Entry::Occupied(entry) if entry.get().gid != group => {
+                bail!(EADDRINUSE, "{group} and {} both travel to {}", entry.get().gid, key.0)
+            }
             Entry::Occupied(entry) => &mut entry.into_mut().members,
-            Entry::Vacant(entry) if room => &mut entry.insert(engine.join(key)?).members,
+            Entry::Vacant(entry) if room => &mut entry.insert(engine.join(key, group)?).members,
             Entry::Vacant(_) => bail!(ENOMEM, "all {} groups are in use", limits::MULTICAST_GROUPS),
         };
         if !members.iter().any(|member| Arc::ptr_eq(member, self)) {
@@ -72,7 +76,7 @@ impl<P: Platform> QueuePair<P> {
     /// Undoes [`attach`](Self::attach).
     pub fn detach(&self, group: Gid) -> Result<()> {
         self.context().engine().check_process()?;
-        let key = (group.to_ip(), self.context().device().index());
+        let key = self.key_of(group)?;
         let detached = self.detach_where(|attached| *attached == key);
         ensure!(detached, EINVAL, "the queue pair is not attached to {group}");
         Ok(())
@@ -83,6 +87,11 @@ impl<P: Platform> QueuePair<P> {
         if self.qp_type() == QpType::Ud && self.context().engine().check_process().is_ok() {
             self.detach_where(|_| true);
         }
+    }
+
+    fn key_of(&self, group: Gid) -> Result<Key> {
+        let device = self.context().device();
+        Ok((device.carrier(group)?, device.index()))
     }
 
     fn detach_where(&self, wanted: impl Fn(&Key) -> bool) -> bool {
@@ -120,12 +129,14 @@ impl<P: Platform> Engine<P> {
             return;
         }
         match lock(&self.groups.joined).get(&(parcel.flow.destination, parcel.flow.interface)) {
-            Some(group) => group.members.iter().for_each(|member| member.receive_parcel(parcel)),
+            Some(group) => {
+                group.members.iter().for_each(|member| member.receive_parcel(parcel, group.gid))
+            }
             None => self.drops().count(DropCause::NotAttached),
         }
     }
 
-    fn join(&self, key: Key) -> Result<Group<P>> {
+    fn join(&self, key: Key, gid: Gid) -> Result<Group<P>> {
         let platform = self.platform();
         let local = platform.claim(&format!("{}{}", prefix("group", key), self.first_block()?))?;
         for sender in platform.claimed_names(&prefix("sender", key))? {
@@ -136,7 +147,7 @@ impl<P: Platform> Engine<P> {
             tracing::warn!("only this host's datagrams to {} will arrive: {error}", key.0);
             None
         });
-        Ok(Group { members: Vec::new(), _claims: [local, wire] })
+        Ok(Group { gid, members: Vec::new(), _claims: [local, wire] })
     }
 
     fn send_to_local_members(&self, parcel: &Parcel<'_>) -> Result<()> {

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use ferroce_engine::{Engine, Flow, Platform, PortPolicy};
+use ferroce_subnet::Subnet;
 use ferroce_types::{Instant, Result, Route};
 use rustix::time::ClockId;
 
@@ -49,7 +50,7 @@ impl Drop for Claim {
 
 impl Host {
     /// Starts the engine of the calling thread's namespace, and its progress thread.
-    pub(crate) fn start() -> Result<&'static Arc<Engine<Self>>> {
+    pub(crate) fn start(subnet: Option<Subnet>) -> Result<&'static Arc<Engine<Self>>> {
         let namespace = Arc::new(Namespace::current()?);
         let network = Network::open(&namespace)?;
         let interfaces = network.interfaces()?;
@@ -64,7 +65,8 @@ impl Host {
             blocks: Mutex::default(),
             following_network: Mutex::default(),
         };
-        let engine: &'static _ = Box::leak(Box::new(Arc::new(Engine::new(host))));
+        let engine: &'static _ =
+            Box::leak(Box::new(Arc::new(Engine::new(host).with_subnet(subnet))));
         engine.platform().engine.get_or_init(|| engine);
         engine.set_interfaces(interfaces);
         engine.platform().start_progress_thread()?;

@@ -6,6 +6,7 @@ pub mod descriptor;
 pub mod directory;
 mod host;
 mod link;
+mod link_layer;
 mod local;
 mod logging;
 mod mapping;
@@ -22,9 +23,10 @@ pub mod udp;
 
 pub use host::{Claim, Host};
 pub use link::{HostLink, HostOutlet};
+pub use link_layer::{read_subnet, subnet_from_env};
 pub use logging::init_logging;
 pub use region::Region;
-pub use registry::engine;
+pub use registry::{engine, engine_on};
 pub use signal::EventSignal;
 
 /// Takes a lock even if a thread panicked under it, so that the program can still clean up.

@@ -4,11 +4,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ferroce_engine::{Engine, Platform};
-use ferroce_types::Result;
+use ferroce_subnet::Subnet;
+use ferroce_types::{Result, ensure};
 
 use crate::descriptor::fork_generation;
 use crate::namespace::Namespace;
-use crate::{Host, init_logging, lock};
+use crate::{Host, init_logging, lock, subnet_from_env};
 
 type Engines = Mutex<Vec<&'static Arc<Engine<Host>>>>;
 
@@ -19,6 +20,18 @@ static ANY_STARTED: AtomicBool = AtomicBool::new(false);
 /// The engine of the calling thread's network namespace. The first call starts it, and it lasts
 /// as long as the process.
 pub fn engine() -> Result<Arc<Engine<Host>>> {
+    find_or_start(subnet_from_env)
+}
+
+/// Like [`engine`], on `subnet` or with `None` on RoCE, whatever the settings say.
+pub fn engine_on(subnet: Option<&Subnet>) -> Result<Arc<Engine<Host>>> {
+    let engine = find_or_start(|| Ok(subnet.cloned()))?;
+    let same = engine.subnet().map(Arc::as_ref) == subnet;
+    ensure!(same, EBUSY, "this process already uses another link in this network namespace");
+    Ok(engine)
+}
+
+fn find_or_start(subnet: impl FnOnce() -> Result<Option<Subnet>>) -> Result<Arc<Engine<Host>>> {
     init_logging();
     let namespace = Namespace::current_id()?;
     let mut engines = lock(engines());
@@ -28,7 +41,7 @@ pub fn engine() -> Result<Arc<Engine<Host>>> {
     let engine = match known {
         Some(engine) => engine,
         None => {
-            let engine = Host::start()?;
+            let engine = Host::start(subnet()?)?;
             engines.push(engine);
             ANY_STARTED.store(true, Ordering::Release);
             engine

@@ -63,6 +63,23 @@ pub fn route_header(
     bytes
 }
 
+/// The global route header of a packet on InfiniBand. `packet_length` counts from its BTH.
+pub fn native_header(
+    source: Gid,
+    destination: Gid,
+    traffic_class: u8,
+    flow_label: u32,
+    hop_limit: u8,
+    packet_length: usize,
+) -> [u8; LENGTH] {
+    const BTH_FOLLOWS: u8 = 0x1b;
+    let (source, destination, length) =
+        (source.0.into(), destination.0.into(), packet_length as u16);
+    let mut bytes = ipv6_header(source, destination, traffic_class, flow_label, hop_limit, length);
+    bytes[6] = BTH_FOLLOWS;
+    bytes
+}
+
 /// Reads a global route header, unless it holds neither an IPv4 nor an IPv6 header.
 pub fn parse_route_header(bytes: &[u8; 40]) -> Option<RouteHeader> {
     let ipv4 = &bytes[LENGTH - IPV4_LENGTH..];

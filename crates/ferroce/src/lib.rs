@@ -55,7 +55,7 @@ pub mod tokio;
 pub mod verbs;
 
 pub use address::{Address, ToAddresses};
-pub use backend::{Backend, BackendKind};
+pub use backend::{Backend, BackendKind, Link};
 pub use endpoint::{
     Connection, Datagram, DatagramEndpoint, Listener, Message, Options, Peer, Request,
 };

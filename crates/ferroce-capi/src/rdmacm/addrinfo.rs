@@ -56,7 +56,7 @@ unsafe fn look_up(
     if wanted.ai_flags & RAI_SA != 0 {
         let alone = node.is_null() && wanted.ai_flags & RAI_DNS == 0;
         ensure!(alone, EOPNOTSUPP, "RAI_SA goes with neither a node nor RAI_DNS");
-        bail!(ENOENT, "no InfiniBand port is there to ask for the service");
+        bail!(ENOENT, "no subnet administrator has service records");
     }
 
     let rdma_addrinfo { ai_flags, ai_family, ai_qp_type, ai_port_space, .. } = wanted;
@@ -234,7 +234,7 @@ unsafe extern "C" fn rdma_resolve_addrinfo(
         let id = id.required("the id")?;
         ensure!(id.private().lookup.is_none(), EBUSY, "the last answer has not been queried");
         let by_name = hints.is_none_or(|hints| hints.ai_flags & RAI_SA == 0);
-        ensure!(by_name, EOPNOTSUPP, "RAI_SA needs an id on an InfiniBand port");
+        ensure!(by_name, EOPNOTSUPP, "RAI_SA needs service records, which no port has");
         // SAFETY: the program passes valid strings and hints.
         let list = unsafe { look_up(node, service, hints) }?.map_err(|code| {
             let errno = if code == libc::EAI_NONAME { Errno::ENOENT } else { Errno::EINVAL };

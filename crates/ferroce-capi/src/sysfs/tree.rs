@@ -64,7 +64,7 @@ fn add_device(tree: &mut Tree, device: &Device) {
 
 fn add_port(tree: &mut Tree, device: &Device) {
     let (port, interface) = (device.port(), device.interface());
-    let attributes = facts::port(device);
+    let (attributes, rate) = (facts::port(device), facts::rate(device));
     let folder = format!("sys/class/infiniband/{}/ports/{}", device.name(), limits::PORT);
     let ethernet = port.link_layer == LinkLayer::Ethernet;
     let state = names::kernel_port_state(port.state);
@@ -77,7 +77,7 @@ fn add_port(tree: &mut Tree, device: &Device) {
             ("lid_mask_count", "0"),
             ("link_layer", if ethernet { "Ethernet" } else { "InfiniBand" }),
             ("phys_state", if attributes.phys_state == 5 { "5: LinkUp" } else { "3: Disabled" }),
-            ("rate", facts::RATE),
+            ("rate", &format!("{} Gb/sec (4X {})", rate.gigabits, rate.name)),
             ("sm_lid", &format!("{:#x}", attributes.sm_lid)),
             ("sm_sl", "0"),
             ("state", &format!("{}: {state}", attributes.state)),

@@ -3,19 +3,17 @@
 use std::ffi::c_char;
 
 use ferroce_engine::Device;
+use ferroce_subnet::{Rate, Subnet};
 use ferroce_types::{LinkLayer, Mtu, PortState, limits};
 
 use crate::abi::{ibv_device_attr, ibv_device_attr_ex, ibv_odp_caps, ibv_port_attr};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// The port's nominal rate, which nothing is held to. The constants below spell the same.
-pub const RATE: &str = "40 Gb/sec (4X QDR)";
-pub const RATE_IN_100_MEGABITS: u64 = 400;
 const WIDTH_4X: u8 = 2;
-const SPEED_QDR: u8 = 4;
 /// Bytes of device memory on one context.
 pub const DEVICE_MEMORY: usize = 1 << 20;
 
+const AUTO_PATH_MIG: u32 = 1 << 4;
 const PORT_ACTIVE_EVENT: u32 = 1 << 10;
 const SYS_IMAGE_GUID: u32 = 1 << 11;
 const RC_RNR_NAK_GEN: u32 = 1 << 12;
@@ -32,6 +30,15 @@ const CAPABILITIES: u32 = PORT_ACTIVE_EVENT
     | XRC
     | MEM_MGT_EXTENSIONS
     | MEM_WINDOW_TYPE_2B;
+
+fn capabilities(device: &Device) -> u32 {
+    CAPABILITIES | if device.subnet().is_some() { AUTO_PATH_MIG } else { 0 }
+}
+
+/// The rate that its port reports. It limits nothing.
+pub fn rate(device: &Device) -> Rate {
+    device.subnet().map_or(Rate::DEFAULT, Subnet::rate)
+}
 
 /// The device's name under `/dev/infiniband`.
 pub fn node_name(device: &Device) -> String {
@@ -56,7 +63,7 @@ fn device(device: &Device) -> ibv_device_attr {
         vendor_id: limits::VENDOR_ID,
         max_qp: limits::QUEUE_PAIRS,
         max_qp_wr: limits::WORK_REQUESTS,
-        device_cap_flags: CAPABILITIES,
+        device_cap_flags: capabilities(device),
         max_sge: limits::SGES,
         max_sge_rd: limits::SGES,
         max_cq: limits::COMPLETION_QUEUES,
@@ -102,7 +109,7 @@ pub fn extended_device(device: &Device) -> ibv_device_attr_ex {
         completion_timestamp_mask: u64::MAX,
         // In kHz: timestamps count nanoseconds.
         hca_core_clock: 1_000_000,
-        device_cap_flags_ex: CAPABILITIES.into(),
+        device_cap_flags_ex: capabilities(device).into(),
         max_dm_size: DEVICE_MEMORY as u64,
         phys_port_cnt_ex: 1,
         ..Default::default()
@@ -126,9 +133,11 @@ pub fn port(device: &Device) -> ibv_port_attr {
         max_msg_sz: limits::MESSAGE_BYTES,
         pkey_tbl_len: port.pkeys.len() as u16,
         lid: port.lid,
+        // Each process is its own subnet manager.
+        sm_lid: port.lid,
         max_vl_num: 1,
         active_width: WIDTH_4X,
-        active_speed: SPEED_QDR,
+        active_speed: rate(device).speed,
         phys_state: if port.state == PortState::Down { DISABLED } else { LINK_UP },
         link_layer: port.link_layer.raw(),
         flags: if ethernet { GRH_REQUIRED } else { 0 },

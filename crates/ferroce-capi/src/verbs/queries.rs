@@ -77,8 +77,8 @@ extern "C" fn ibv_query_port_speed(
     speed: Option<&mut u64>,
 ) -> c_int {
     call::code(|| {
-        device_with(context, port)?;
-        *speed.required("port_speed")? = facts::RATE_IN_100_MEGABITS;
+        let gigabits = facts::rate(device_with(context, port)?).gigabits;
+        *speed.required("port_speed")? = 10 * u64::from(gigabits);
         Ok(())
     })
 }

@@ -19,6 +19,7 @@ pub use channel::Channel;
 pub use event::{Event, Receipt};
 pub use ferroce_cm::{Addresses, EventDetail, IdOption};
 use ferroce_cm::{Envelope, Incoming};
+use ferroce_subnet::Administrator;
 use ferroce_types::{Instant, Result};
 pub use id::{Id, Location};
 use rustc_hash::FxHashMap;
@@ -40,6 +41,8 @@ struct State<P: Platform> {
     entries: FxHashMap<ferroce_cm::Id, Entry<P>>,
     ports: Ports<P>,
     router: Router<P>,
+    /// This process's copy of the subnet's administrator, once it has been asked.
+    administrator: Option<Administrator>,
     /// The devices as last seen, to tell which have gone.
     devices: Vec<Arc<Device>>,
     /// When the engine has been asked to call back.
@@ -60,6 +63,7 @@ impl<P: Platform> Default for Manager<P> {
             entries: FxHashMap::default(),
             ports: Ports::default(),
             router: Router::default(),
+            administrator: None,
             devices: Vec::new(),
             alarm: None,
         }))
@@ -149,7 +153,8 @@ impl<P: Platform> State<P> {
         work: impl FnOnce(Session<'_, P>) -> T,
     ) -> T {
         let state = &mut *guard;
-        let world = World { engine, ports: &mut state.ports, router: &mut state.router };
+        let Self { ports, router, administrator, .. } = state;
+        let world = World { engine, ports, router, administrator };
         let result =
             work(Session { machine: &mut state.machine, entries: &mut state.entries, world });
         let mut unannounced: Option<Arc<Channel<P>>> = None;

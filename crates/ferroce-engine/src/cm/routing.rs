@@ -157,6 +157,8 @@ impl<P: Platform> Router<P> {
     ) -> Result<Option<(P::Link, Option<u16>)>> {
         let link = match recipient {
             Recipient::Service { space, port, destination, .. } => {
+                let destination =
+                    if destination.is_unspecified() { flow.destination } else { destination };
                 let service = Service { space, port, destination, interface: flow.interface };
                 if ports.serves(service) {
                     return Ok(None);

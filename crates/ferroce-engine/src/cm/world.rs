@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use ferroce_cm::{Binding, BindingMode, Environment, Outgoing};
+use ferroce_subnet::{Administrator, Subnet};
 use ferroce_types::cm::PortSpace;
 use ferroce_types::{Instant, Result, Route};
 
@@ -16,6 +17,7 @@ pub struct World<'a, P: Platform> {
     pub engine: &'a Arc<Engine<P>>,
     pub ports: &'a mut Ports<P>,
     pub router: &'a mut Router<P>,
+    pub administrator: &'a mut Option<Administrator>,
 }
 
 impl<P: Platform> Environment for World<'_, P> {
@@ -95,6 +97,20 @@ impl<P: Platform> Environment for World<'_, P> {
         let addresses = self.ports.other_listeners(self.engine.platform(), space, port);
         let serves = |ip: IpAddr| ip.is_unspecified() || self.interface_of(ip, interface).is_some();
         addresses.into_iter().any(serves)
+    }
+
+    fn subnet(&self) -> Option<&Subnet> {
+        self.engine.subnet().map(Arc::as_ref)
+    }
+
+    fn interfaces(&self) -> Vec<u32> {
+        self.engine.devices().iter().map(|device| device.index()).collect()
+    }
+
+    fn ask_administrator(&mut self, interface: u32, mad: &[u8; 256]) -> Option<[u8; 256]> {
+        let (subnet, device) = (self.engine.subnet()?, self.engine.device_on(interface)?);
+        let start = || Administrator::new(Arc::clone(subnet), self.engine.platform().random());
+        self.administrator.get_or_insert_with(start).answer(&device.interface(), mad).ok()
     }
 
     fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16> {

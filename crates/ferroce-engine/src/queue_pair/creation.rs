@@ -93,6 +93,7 @@ impl<P: Platform> Context<P> {
                 transport,
                 link: None,
                 destination: None,
+                alternate: None,
                 scheduled: None,
                 conversation: Conversation::default(),
             }),
@@ -161,7 +162,8 @@ impl<P: Platform> QueuePair<P> {
         // Every state may be reset.
         let _ = state.transport.modify(surroundings, &QpAttributes::default(), QpMask::STATE);
         session.withdraw(peer);
-        (session.state.link, session.state.destination) = (None, None);
+        (session.state.link, session.state.destination, session.state.alternate) =
+            (None, None, None);
         drop(session);
 
         // Deregistration finds a region's users through this table, so it goes only now.

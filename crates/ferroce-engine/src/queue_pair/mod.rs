@@ -2,6 +2,7 @@
 
 mod conversation;
 mod creation;
+mod migration;
 mod modification;
 mod receiving;
 mod session;
@@ -184,9 +185,11 @@ impl<P: Platform> QueuePair<P> {
 
     /// Handles the passing of a deadline that it scheduled.
     pub(crate) fn handle_timer(&self, scheduled: Instant) {
-        let Session { state, surroundings, .. } = &mut self.session();
+        let mut session = self.session();
+        let Session { state, surroundings, .. } = &mut session;
         if state.scheduled.take_if(|own| *own == scheduled).is_some() {
             state.transport.handle_timer(surroundings);
+            session.settle_migration();
         }
     }
 

@@ -1,6 +1,8 @@
 //! Changes a queue pair's attributes, and finds the link for its path.
 
-use ferroce_types::{Error, QpAttributes, QpMask, QpState, Result, bail, ensure, limits};
+use ferroce_types::{
+    AddressVector, Error, QpAttributes, QpMask, QpState, Result, bail, ensure, limits,
+};
 
 use super::QueuePair;
 use super::session::Session;
@@ -21,12 +23,11 @@ impl<P: Platform> QueuePair<P> {
         };
         let pkey = self.check_port(new, mask).map_err(explain)?;
         let peer = session.state.transport.destination_qp();
-        let route = if mask.contains(QpMask::AV) {
-            let peer = if mask.contains(QpMask::DEST_QPN) { new.destination_qp } else { peer };
-            Some(self.route(new, peer).map_err(explain)?)
-        } else {
-            None
-        };
+        let new_peer = if mask.contains(QpMask::DEST_QPN) { new.destination_qp } else { peer };
+        let route = mask.contains(QpMask::AV).then(|| self.route(&new.path, new_peer));
+        let route = route.transpose().map_err(explain)?;
+        let alternate = mask.contains(QpMask::ALT_PATH).then(|| self.load_alternate(new, new_peer));
+        let alternate = alternate.transpose().map_err(explain)?;
 
         let Session { state, surroundings, .. } = &mut session;
         if to == QpState::Error {
@@ -40,6 +41,11 @@ impl<P: Platform> QueuePair<P> {
         if let Some((destination, link)) = route {
             state.destination = Some(destination);
             session.set_link(link);
+        }
+        session.settle_migration();
+        if alternate.is_some() || to == QpState::Reset {
+            session.state.alternate = alternate;
+            session.settle_migration();
         }
         if to == QpState::Reset {
             session.withdraw(peer);
@@ -63,7 +69,6 @@ impl<P: Platform> QueuePair<P> {
                 EINVAL,
                 "{name} has no port {port} for the alternate path"
             );
-            self.engine.resolve(device, &new.alternate_path)?;
         }
         if !mask.contains(QpMask::PKEY_INDEX) {
             return Ok(None);
@@ -75,11 +80,16 @@ impl<P: Platform> QueuePair<P> {
     }
 
     /// Finds the way to the queue pair `peer`. There is no link if no local process has it.
-    fn route(&self, new: &QpAttributes, peer: u32) -> Result<(Destination, Option<P::Link>)> {
+    pub(super) fn route(
+        &self,
+        path: &AddressVector,
+        peer: u32,
+    ) -> Result<(Destination, Option<P::Link>)> {
         let device = self.context.device();
-        let mut destination = self.engine.resolve(device, &new.path)?;
+        let mut destination = self.engine.resolve(device, path)?;
         let link = match destination.reach {
             Reach::Group => bail!(EINVAL, "a connection cannot lead to a multicast group"),
+            Reach::Nowhere => return Ok((destination, None)),
             Reach::ThisHost => self.engine.block_link(block_of(peer))?,
             Reach::OtherHost => {
                 let flow = &mut destination.flow;
@@ -90,7 +100,11 @@ impl<P: Platform> QueuePair<P> {
             }
         };
         if link.is_none() {
-            let advice = if new.path.global.is_none() { "; another host needs a GID" } else { "" };
+            let advice = if path.global.is_none() && device.subnet().is_none() {
+                "; another host needs a GID"
+            } else {
+                ""
+            };
             tracing::warn!("no process of this host has QP {peer:#x}{advice}");
         }
         Ok((destination, link))

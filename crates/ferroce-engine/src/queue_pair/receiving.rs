@@ -1,12 +1,13 @@
 //! Checks where a queue pair's packets come from, and hands them to the transport.
 
 use ferroce_transport::{Datagram, Payload};
-use ferroce_types::QpType;
-use ferroce_wire::{Operation, Service, grh};
+use ferroce_types::{Gid, QpType};
+use ferroce_wire::{Operation, Service, grh, packet};
 
 use super::QueuePair;
 use super::session::{Session, Staged};
 use crate::address::Reach;
+use crate::infiniband::describe_datagram;
 use crate::{Arrival, DropCause, Inbox, Origin, Parcel, Platform};
 
 impl<P: Platform> QueuePair<P> {
@@ -26,7 +27,7 @@ impl<P: Platform> QueuePair<P> {
             let Some(arrival) = inbox.peek().filter(for_it) else {
                 return may_hold && session.consider_holding_ack();
             };
-            let bounce = self.deliver(&mut session, &arrival).err().and_then(|cause| {
+            let bounce = self.deliver(&mut session, &arrival, None).err().and_then(|cause| {
                 self.engine.drops().count(cause);
                 arrival.bounce_target()
             });
@@ -44,10 +45,10 @@ impl<P: Platform> QueuePair<P> {
     }
 
     /// Handles a multicast datagram.
-    pub(crate) fn receive_parcel(&self, parcel: &Parcel<'_>) {
+    pub(crate) fn receive_parcel(&self, parcel: &Parcel<'_>, group: Gid) {
         let Parcel { header, flow, payload, origin } = *parcel;
         let arrival = Arrival { header, flow: Some(flow), burst_mtu: None, origin, payload };
-        if let Err(cause) = self.deliver(&mut self.session(), &arrival) {
+        if let Err(cause) = self.deliver(&mut self.session(), &arrival, Some(group)) {
             self.engine.drops().count(cause);
         }
     }
@@ -57,6 +58,7 @@ impl<P: Platform> QueuePair<P> {
         &self,
         session: &mut Session<'_, P>,
         arrival: &Arrival<'_, impl Payload<P::Memory>>,
+        group: Option<Gid>,
     ) -> Result<(), DropCause> {
         let Session { state, surroundings, .. } = session;
         let Arrival { header, burst_mtu, origin, .. } = *arrival;
@@ -69,16 +71,27 @@ impl<P: Platform> QueuePair<P> {
             if from_wire && !for_device {
                 return Err(DropCause::WrongAddress);
             }
-            let route_header = grh::route_header(
-                flow.source,
-                flow.destination,
-                flow.traffic_class,
-                flow.flow_label,
-                flow.hop_limit,
-                header,
-                arrival.payload.length() as usize,
-            );
-            let datagram = Datagram { route_header: Some(route_header), source_lid: 0 };
+            let length = arrival.payload.length() as usize;
+            let datagram = if let Some(subnet) = self.engine.subnet() {
+                describe_datagram(
+                    subnet,
+                    self.context.device(),
+                    flow,
+                    group,
+                    packet::length(header, length),
+                )
+            } else {
+                let route_header = grh::route_header(
+                    flow.source,
+                    flow.destination,
+                    flow.traffic_class,
+                    flow.flow_label,
+                    flow.hop_limit,
+                    header,
+                    length,
+                );
+                Datagram { route_header: Some(route_header), source_lid: 0 }
+            };
             let transport = &mut state.transport;
             return Ok(transport.handle_datagram(
                 surroundings,
@@ -101,9 +114,10 @@ impl<P: Platform> QueuePair<P> {
                     && header.source_qp == state.transport.destination_qp()
             }
         };
-        if !from_peer {
+        if !from_peer && !arrival.flow.is_some_and(|flow| from_wire && session.follow_peer(flow)) {
             return Err(DropCause::WrongAddress);
         }
+        let Session { state, surroundings, .. } = session;
         Ok(state.transport.handle_packet(surroundings, header, burst_mtu, &arrival.payload)?)
     }
 }

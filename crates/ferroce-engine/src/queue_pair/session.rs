@@ -8,6 +8,7 @@ use ferroce_wire::Header;
 
 use super::QueuePair;
 use super::conversation::Conversation;
+use super::migration::Alternate;
 use crate::address::{Destination, Reach};
 use crate::{AddressHandle, Link, Platform, lock};
 
@@ -15,6 +16,7 @@ pub(super) struct State<P: Platform> {
     pub(super) transport: ferroce_transport::QueuePair<P::Memory, Arc<AddressHandle<P>>>,
     pub(super) link: Option<P::Link>,
     pub(super) destination: Option<Destination>,
+    pub(super) alternate: Option<Box<Alternate<P>>>,
     /// The deadline that the engine's timers hold for it.
     pub(super) scheduled: Option<Instant>,
     pub(super) conversation: Conversation,

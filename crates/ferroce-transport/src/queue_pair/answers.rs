@@ -22,6 +22,9 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let expired = requester.recovery.expire(environment.now(), self.attributes.timeout);
         let Some((expiry, earlier_probes)) = expired else { return };
         if requester.recovery.timeouts > self.attributes.retry_count {
+            if self.migrate(environment) {
+                return;
+            }
             let cause = "the peer's queue pair does not answer";
             return self.fail_oldest(environment, CompletionStatus::RetryExceeded, cause);
         }

@@ -2,6 +2,7 @@
 
 mod answers;
 mod datagram;
+mod migration;
 mod posting;
 mod replies;
 mod requester;
@@ -48,6 +49,9 @@ pub struct QueuePair<M, A> {
     setup: Setup,
     attributes: QpAttributes,
     pkey: u16,
+    /// Whether the driver has an alternate path ready, and whether it must now change to it.
+    has_alternate: bool,
+    has_migrated: bool,
     keys: KeyCache<M>,
     sends: SendQueue<A>,
     receives: ReceiveQueue,
@@ -63,6 +67,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             setup,
             attributes: QpAttributes { capacity: setup.capacity, ..QpAttributes::default() },
             pkey: 0xffff,
+            has_alternate: false,
+            has_migrated: false,
             keys: KeyCache::new(setup.number),
             sends: SendQueue::default(),
             receives: ReceiveQueue::new(setup.domain, receive_requests, receive_sges),
@@ -109,6 +115,9 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         if to == QpState::SendQueueDrained && from != to {
             self.attributes.draining = true;
             self.attributes.notify_drained = false;
+        }
+        if mask.contains(QpMask::PATH_MIG_STATE) && new.migration == MigrationState::Migrated {
+            self.migrate(environment);
         }
         transition::apply(&mut self.attributes, new, mask);
         if mask.contains(QpMask::RQ_PSN) {
@@ -236,6 +245,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     fn reset(&mut self) {
         let abandoned = self.responder.abandoned || self.responder.has_replies();
         self.attributes = QpAttributes { capacity: self.setup.capacity, ..QpAttributes::default() };
+        (self.has_alternate, self.has_migrated) = (false, false);
         self.keys.clear();
         self.sends = SendQueue::default();
         self.receives.clear();

@@ -1,12 +1,14 @@
 //! The choice between the software device and the kernel's devices.
 
 pub(crate) mod kernel;
+mod link;
 pub(crate) mod seam;
 pub(crate) mod software;
 
 use std::fmt;
 use std::str::FromStr;
 
+pub use link::Link;
 pub(crate) use seam::{Addresses, Data, Either, Raw, Report, Work, on};
 
 use crate::verbs::Device;

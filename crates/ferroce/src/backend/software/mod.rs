@@ -22,7 +22,7 @@ use crate::verbs::{
 };
 
 #[derive(Clone)]
-pub struct Backend(Arc<Engine<Host>>);
+pub struct Backend(pub(super) Arc<Engine<Host>>);
 
 impl Backend {
     pub fn new() -> Result<Self> {
