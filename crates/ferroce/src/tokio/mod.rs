@@ -12,7 +12,7 @@
 //!     while let Some(message) = connection.receive().await? {
 //!         connection.send(&message).await?;
 //!     }
-//!     ferroce::Result::Ok(())
+//!     Ok::<_, ferroce::Error>(())
 //! });
 //!
 //! let connection = Connection::connect(address).await?;
