@@ -75,6 +75,19 @@ fn perftest(place: Place, line: &str) -> Vec<f64> {
         .collect()
 }
 
+/// Rounds a second, the client's start included. Each is four SENDs, a READ and a WRITE.
+pub fn rping(place: Place, rounds: u32) -> f64 {
+    place.with_hosts(|server, client| {
+        let line = |role| format!("rping {role} -a {} -C {rounds} -V", server.ipv4());
+        let listener = place.job(server, &line("-s")).serve();
+        let start = std::time::Instant::now();
+        place.job(client, &line("-c")).succeeds();
+        let seconds = start.elapsed().as_secs_f64();
+        listener.succeeds();
+        f64::from(rounds) / seconds
+    })
+}
+
 /// Whole connections a second: every step from making the id to destroying it.
 pub fn cmtime(place: Place, connections: u32) -> f64 {
     let output = place.with_hosts(|server, client| {

@@ -1,7 +1,9 @@
 //! The rows. To add one, give it a function that takes a sample in a second or two.
 
 use crate::measure::Place::{Guest, GuestKernel, Link, OneHost};
-use crate::measure::{bandwidth, cmtime, latency, limit, message_rate, scale, start_up, ucx};
+use crate::measure::{
+    bandwidth, cmtime, latency, limit, message_rate, rping, scale, start_up, ucx,
+};
 use crate::row::{Row, Unit};
 
 const MICROSECONDS: Unit = Unit::cost("µs");
@@ -36,6 +38,7 @@ fn one_host() -> Vec<Row> {
             .beside("process_vm_readv", || limit(OneHost, "cross_process_copy")).goal(0.7),
         Row::new("host-write-latency", "One host: ib_write_lat, 8 B", MICROSECONDS, || latency(OneHost, "write", 20_000))
             .beside("a futex wake", || limit(OneHost, "futex_wake")).goal(1.5),
+        Row::new("host-rping", "One host: verified rounds of rping, which sleeps on events", A_SECOND, || rping(OneHost, 5000)),
         Row::new("host-connections", "One host: cmtime, 10,000 connections", A_SECOND, || cmtime(OneHost, 10_000))
             .beside("TCP", || limit(OneHost, "tcp_connect")).goal(3.0),
     ]

@@ -40,7 +40,8 @@ fn first_in(name: &'static str, item: &OsStr) -> (&'static str, OsString) {
     (name, OsString::from_vec(items.join(&b':')))
 }
 
-fn unpack() -> io::Result<PathBuf> {
+/// Unpacks the library if need be, and gives its folder.
+pub fn unpack() -> io::Result<PathBuf> {
     let id = build_id().ok_or_else(|| io::Error::other("this build carries no library"))?;
     let mut refusals = Vec::new();
     for place in places() {

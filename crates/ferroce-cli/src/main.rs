@@ -2,15 +2,19 @@
 
 mod backend;
 mod devices;
+mod doctor;
 mod env;
 mod library;
+mod manual;
+mod peer;
+mod perf;
 mod ping;
 mod run;
 mod settings;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// RDMA with no RDMA hardware, kernel module, daemon or root.
 #[derive(Parser)]
@@ -28,10 +32,18 @@ enum Command {
     Run(run::Run),
     /// Connect, and time a few verified round trips
     Ping(ping::Ping),
+    /// Measure latency, bandwidth, message rate and connection rate
+    Perf(perf::Perf),
+    /// Check what works on this host, and what would be faster
+    Doctor(doctor::Doctor),
     /// List the RDMA devices and their addresses
     Devices(devices::Devices),
     /// Print the variables that `run` sets, for a shell or a CI job
     Env(env::Env),
+    /// Print a shell's completion script
+    Completions(manual::Completions),
+    /// Print the manual page
+    Man,
 }
 
 fn main() -> ExitCode {
@@ -49,6 +61,10 @@ fn main() -> ExitCode {
     match command {
         Command::Run(run) => run.execute(),
         Command::Ping(ping) => ping.execute(),
+        Command::Perf(perf) => perf.execute(),
+        Command::Doctor(doctor) => doctor.execute(),
+        Command::Completions(completions) => completions.execute(Arguments::command()),
+        Command::Man => manual::print_page(Arguments::command()),
         Command::Devices(devices) => devices.execute(),
         Command::Env(env) => env.execute(&settings),
     }

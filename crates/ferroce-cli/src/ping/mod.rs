@@ -3,13 +3,14 @@
 mod client;
 mod server;
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use crate::backend::{Choice, Outcome, conclude};
+use crate::peer::{Spawned, everywhere, look_up};
 
-const PORT: u16 = 7470;
+pub const PORT: u16 = 7470;
 const MOST_BYTES: u32 = 64 << 10;
 /// Starts each side's private data. The name of its back end follows.
 const GREETING: &str = "ferroce ping ";
@@ -47,11 +48,9 @@ impl Ping {
 
     fn run(self) -> Outcome {
         let backend = self.backend.open()?;
-        let addresses = self.address.as_deref().map(look_up).transpose()?;
+        let addresses = self.address.as_deref().map(|text| look_up(text, PORT)).transpose()?;
         if self.listen {
-            // The IPv6 wildcard takes IPv4 too.
-            let everywhere = [IpAddr::from([0; 16]), Ipv4Addr::UNSPECIFIED.into()];
-            let addresses = addresses.unwrap_or(everywhere.map(|ip| (ip, PORT).into()).to_vec());
+            let addresses = addresses.unwrap_or_else(|| everywhere(PORT));
             return server::serve(backend, &addresses, self.spawned);
         }
         let timeout = Duration::from_secs(self.timeout.into());
@@ -59,17 +58,13 @@ impl Ping {
             client::Client { backend, count: self.count, size: self.size as usize, timeout };
         match addresses {
             Some(addresses) => client.ping(&addresses),
-            None => client.ping(&[server::Spawned::start(&client.backend)?.address]),
+            None => {
+                let server = Spawned::start("ping", &client.backend)?;
+                writeln!(io::stdout(), "Started a server in process {}.", server.process())?;
+                client.ping(&[server.address])
+            }
         }
     }
-}
-
-/// Takes an address or a name, with or without a port.
-fn look_up(text: &str) -> Outcome<Vec<SocketAddr>> {
-    let host = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-    let has_port = text.contains("]:") || text.matches(':').count() == 1;
-    let found = if has_port { text.to_socket_addrs() } else { (host, PORT).to_socket_addrs() };
-    Ok(found.map_err(|error| format!("cannot use {text:?} as an address: {error}"))?.collect())
 }
 
 /// The back end that the peer names in its private data, if it is a `ferroce ping`.

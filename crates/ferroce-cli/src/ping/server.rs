@@ -1,19 +1,13 @@
 //! The side that echoes.
 
-use std::io::{self, BufRead, BufReader, Write};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::io::{self, Write};
+use std::net::SocketAddr;
 
-use ferroce::verbs::{GidKind, PortState};
-use ferroce::{Backend, BackendKind, Connection, ErrorKind, Listener, Options};
+use ferroce::{Backend, Connection, ErrorKind, Listener, Options};
 
 use super::{GREETING, MOST_BYTES, peer_backend};
 use crate::backend::Outcome;
-use crate::devices::ports;
-
-/// A spawned server ends by itself if its parent is killed before it connects.
-const ORPHAN_LIFETIME: Duration = Duration::from_secs(30);
+use crate::peer::ORPHAN_LIFETIME;
 
 pub fn serve(backend: Backend, addresses: &[SocketAddr], spawned: bool) -> Outcome {
     let kind = backend.kind();
@@ -53,56 +47,4 @@ fn echo(connection: &Connection) -> ferroce::Result<u64> {
         count += 1;
     }
     Ok(count)
-}
-
-/// A server in a second process, until this is dropped.
-pub struct Spawned {
-    child: Child,
-    pub address: SocketAddr,
-}
-
-impl Spawned {
-    pub fn start(backend: &Backend) -> Outcome<Self> {
-        let address = SocketAddr::new(own_address(backend)?, 0);
-        let child = Command::new(std::env::current_exe()?)
-            .args(["ping", "--listen", "--spawned", "--backend", &backend.kind().to_string()])
-            .arg(address.to_string())
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .spawn()
-            .map_err(|error| format!("cannot start a server: {error}"))?;
-        let (mut server, mut line) = (Self { child, address }, String::new());
-        if let Some(output) = server.child.stdout.take() {
-            BufReader::new(output).read_line(&mut line)?;
-        }
-        server.address = line.trim().parse().map_err(|_| "the server did not start")?;
-        writeln!(io::stdout(), "Started a server in process {}.", server.child.id())?;
-        Ok(server)
-    }
-}
-
-impl Drop for Spawned {
-    fn drop(&mut self) {
-        drop(self.child.kill().and_then(|()| self.child.wait()));
-    }
-}
-
-/// Loopback, except that the kernel connects only through a device's own address.
-fn own_address(backend: &Backend) -> Outcome<IpAddr> {
-    let mut addresses = Vec::new();
-    for device in backend.devices()? {
-        let active =
-            ports(&device)?.into_iter().filter(|(_, port)| port.state == PortState::Active);
-        let gids = active.flat_map(|(_, port)| port.gids).filter(|it| it.kind == GidKind::RoceV2);
-        addresses.extend(gids.map(|entry| entry.gid.to_ip()));
-    }
-    if backend.kind() == BackendKind::Software {
-        let loopback = Ipv4Addr::LOCALHOST.into();
-        let advice = "the loopback interface is down: `ip link set lo up` brings it up";
-        return if addresses.contains(&loopback) { Ok(loopback) } else { Err(advice.into()) };
-    }
-    addresses.retain(|address| !matches!(address, IpAddr::V6(it) if it.is_unicast_link_local()));
-    let advice = "no active RoCE port has an address: run `ferroce ping --listen`, and then \
-                  `ferroce ping ADDRESS` with the IP address of an RDMA interface";
-    Ok(addresses.into_iter().min().ok_or(advice)?)
 }

@@ -6,4 +6,5 @@ mod data_path;
 mod differential;
 mod harness;
 mod programs;
+mod tools;
 mod wire;

@@ -1,0 +1,134 @@
+//! The checks of this host.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use ferroce::Backend;
+use ferroce_engine::{Device, Engine, Platform};
+use ferroce_host::Host;
+
+use super::Finding;
+use crate::library;
+
+/// The socket buffer that the largest congestion window needs, as the kernel reports it.
+const FULL_BUFFER: u32 = 4 << 20;
+const LARGEST_MTU: u32 = 4096;
+
+pub(super) fn check(engine: &Engine<Host>) -> Vec<Finding> {
+    let mut findings = vec![library(), loopback(engine), single_copy(), processors()];
+    findings.extend(wire(engine.platform()));
+    let devices = engine.devices();
+    findings.extend(devices.iter().filter(|it| !it.interface().loopback).map(|it| device(it)));
+    findings.push(kernel_devices());
+    findings
+}
+
+fn library() -> Finding {
+    match library::unpack() {
+        Ok(folder) => Finding::fine("library", format_args!("unpacked in {}", folder.display())),
+        Err(error) => {
+            Finding::broken("library", error, "give it a folder of your own that may hold programs")
+        }
+    }
+}
+
+fn loopback(engine: &Engine<Host>) -> Finding {
+    if engine.devices().iter().any(|device| device.interface().loopback) {
+        return Finding::fine("loopback", "127.0.0.1 connects");
+    }
+    Finding::broken("loopback", "the loopback interface is down", "ip link set lo up")
+}
+
+fn single_copy() -> Finding {
+    const SUBJECT: &str = "single copy";
+    let Err(error) = read_from_a_child() else {
+        return Finding::fine(SUBJECT, "large transfers between your processes are copied once");
+    };
+    let yama = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+    let remedy = if yama.is_ok_and(|scope| scope.trim() != "0") {
+        "sysctl kernel.yama.ptrace_scope=0, which lets each user's processes read one another"
+    } else {
+        "allow process_vm_readv in the sandbox; in Docker, --cap-add SYS_PTRACE"
+    };
+    Finding::slow(SUBJECT, format_args!("large transfers are copied twice: {error}"), remedy)
+}
+
+/// Has a child read this process. Yama treats that as it treats unrelated processes.
+fn read_from_a_child() -> io::Result<()> {
+    static WORD: u64 = 1;
+    let read_parent = || {
+        let mut word = 0_u64;
+        let local = libc::iovec { iov_base: (&raw mut word).cast(), iov_len: 8 };
+        let remote = libc::iovec { iov_base: (&raw const WORD).cast_mut().cast(), iov_len: 8 };
+        // SAFETY: the kernel writes eight bytes to `word`.
+        let read = unsafe { libc::process_vm_readv(libc::getppid(), &local, 1, &remote, 1, 0) };
+        if read == 8 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    };
+    let mut command = Command::new(std::env::current_exe()?);
+    // SAFETY: the closure makes only system calls.
+    unsafe { command.pre_exec(read_parent) };
+    command.arg("--version").stdout(Stdio::null()).status().map(drop)
+}
+
+fn processors() -> Finding {
+    match std::thread::available_parallelism().map_or(1, usize::from) {
+        1 => {
+            Finding::slow("processors", "there is one, and RDMA programs spin", "allow two or more")
+        }
+        count => Finding::fine("processors", count),
+    }
+}
+
+fn wire(host: &Host) -> Vec<Finding> {
+    if let Err(error) = host.open_wire() {
+        let remedy = "only this host can be reached; --udp-port N on every host avoids the clash";
+        return vec![Finding::broken("UDP port", error.cause(), remedy)];
+    }
+    let capacity = host.wire_capacity();
+    let fact = format!("{} KiB", capacity >> 10);
+    let buffer = if capacity >= FULL_BUFFER {
+        Finding::fine("socket buffer", fact)
+    } else {
+        let remedy =
+            format!("sysctl net.core.rmem_max={FULL_BUFFER} net.core.wmem_max={FULL_BUFFER}");
+        Finding::slow("socket buffer", format_args!("{fact} limits the data in flight"), remedy)
+    };
+    vec![Finding::fine("UDP port", "it can be opened, for other hosts"), buffer]
+}
+
+fn device(device: &Device) -> Finding {
+    let (name, interface, mtu) =
+        (device.name(), device.interface(), device.port().active_mtu.bytes());
+    let link = &interface.name;
+    match interface.addresses.first() {
+        _ if !interface.running => Finding::slow(
+            "device",
+            format_args!("{name} has no carrier"),
+            format_args!("connect {link}, if it is needed"),
+        ),
+        None => Finding::slow(
+            "device",
+            format_args!("{name} has no address"),
+            format_args!("give {link} one, if it is needed"),
+        ),
+        Some((address, _)) if mtu < LARGEST_MTU => Finding::slow(
+            "device",
+            format_args!("{name} at {address} sends packets of {mtu} bytes to other hosts"),
+            format_args!("ip link set {link} mtu 4200, if the whole network carries that"),
+        ),
+        Some((address, _)) => {
+            Finding::fine("device", format_args!("{name} at {address}, MTU {mtu}"))
+        }
+    }
+}
+
+fn kernel_devices() -> Finding {
+    let devices = Backend::kernel().and_then(|kernel| kernel.devices()).unwrap_or_default();
+    let names: Vec<_> = devices.iter().map(|device| device.name()).collect();
+    let fact = match names.join(", ") {
+        none if none.is_empty() => "none; everything uses the software device".into(),
+        names => format!("{names}; Rust programs use these, and `ferroce run` does not"),
+    };
+    Finding::fine("kernel devices", fact)
+}
