@@ -192,6 +192,17 @@ static void channel_with_ids(void)
 	CHECK(!rdma_destroy_id(listener));
 }
 
+/* As in rping, whose event thread may come back for more just too late. */
+static void late_reader(void)
+{
+	pthread_t thread;
+
+	rdma_destroy_event_channel(channel);
+	CHECK(!pthread_create(&thread, NULL, await_event, NULL));
+	usleep(100000);
+	CHECK(!pthread_cancel(thread) && !pthread_join(thread, NULL));
+}
+
 static void discarded_events(void)
 {
 	enum { COUNT = 100, KEPT = 37 };
@@ -302,7 +313,7 @@ int main(int argc, char **argv)
 	} cases[] = {CASE(user_events),      CASE(address_information), CASE(cancellation),
 		     CASE(interruption),     CASE(channel_with_ids),    CASE(discarded_events),
 		     CASE(assigned_qp),      CASE(forked_child),        CASE(synchronous_leave),
-		     CASE(given_path),       CASE(unacknowledged)};
+		     CASE(given_path),       CASE(unacknowledged),      CASE(late_reader)};
 
 	address.sin_port = htons(7471);
 	address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);

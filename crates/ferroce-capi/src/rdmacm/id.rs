@@ -90,7 +90,7 @@ impl Id {
         let engine = ferroce_host::engine()?;
         let own = channel.is_none().then(|| Channel::new(&engine)).transpose()?;
         let channel = channel.or(own.as_deref()).required("the channel")?;
-        let inner = cm::Id::new(&engine, &channel.inner, space, qp_type)?;
+        let inner = cm::Id::new(&engine, &channel.inner()?, space, qp_type)?;
         let id = Self::wrap(inner, channel.public(), context);
         id.private().channel = own;
         Ok(id)
@@ -219,7 +219,7 @@ impl Id {
     pub fn migrate(&self, channel: Option<&Channel>) -> Result<()> {
         let own = channel.is_none().then(|| Channel::new(self.inner.engine())).transpose()?;
         let channel = channel.or(own.as_deref()).required("the channel")?;
-        self.inner.start_migration(&channel.inner)?;
+        self.inner.start_migration(&channel.inner()?)?;
         self.channel().set(channel.public());
         if std::mem::replace(&mut self.private().channel, own).is_some() {
             self.acknowledge_event();

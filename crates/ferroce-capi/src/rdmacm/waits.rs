@@ -24,14 +24,16 @@ thread_local! {
     static AWAITED: Cell<Option<Arc<cm::Channel<Host>>>> = const { Cell::new(None) };
 }
 
-/// Waits for an event of the channel that `channel` gives, which is asked once.
+/// Waits for an event of the channel that `channel` gives, or for ever if it gives none.
 fn next_event(
-    channel: impl FnOnce() -> Result<Arc<cm::Channel<Host>>> + Copy,
+    channel: impl FnOnce() -> Result<Option<Arc<cm::Channel<Host>>>> + Copy,
 ) -> Result<Box<Event>, Errno> {
     let asked = &Cell::new(false);
     let event = waiting::until(move || {
         let kept = AWAITED.try_with(Cell::take).ok().flatten().filter(|_| asked.get());
-        let channel = kept.map_or_else(channel, Ok)?;
+        let Some(channel) = kept.map_or_else(channel, |kept| Ok(Some(kept)))? else {
+            return Ok(Attempt::SleepOn(-1));
+        };
         asked.set(true);
         if let Some(event) = Event::next(&channel, Duration::ZERO)? {
             return Ok(Attempt::Done(event));
@@ -52,7 +54,7 @@ fn next_event(
 impl Id {
     /// Acknowledges a synchronous id's last event, and waits for its next.
     pub fn await_event(&self) -> Result<Box<Event>, Errno> {
-        next_event(|| self.own_channel())
+        next_event(|| self.own_channel().map(Some))
     }
 
     /// Ends a synchronous call whose event has been raised.
@@ -70,8 +72,8 @@ impl Id {
 
     /// A synchronous id's channel, with its last event acknowledged.
     fn own_channel(&self) -> Result<Arc<cm::Channel<Host>>> {
-        let channel = self.private().channel.as_ref().map(|own| Arc::clone(&own.inner));
-        let channel = channel.ok_or_else(|| error!(EINVAL, "the id is not synchronous"))?;
+        let channel = self.private().channel.as_ref().map(|own| own.inner());
+        let channel = channel.ok_or_else(|| error!(EINVAL, "the id is not synchronous"))??;
         self.acknowledge_event();
         Ok(channel)
     }
@@ -92,10 +94,15 @@ unsafe extern "C-unwind" fn rdma_get_cm_event(
     channel: *const Channel,
     event: Option<&Cell<*mut Event>>,
 ) -> c_int {
+    // SAFETY: the channel is alive, or has only just been retired.
+    let channel = unsafe { channel.as_ref() };
     let next = next_event(|| {
         event.required("the place for the event")?;
-        // SAFETY: the channel is alive as the call starts.
-        Ok(Arc::clone(&unsafe { channel.as_ref() }.required("the channel")?.inner))
+        let channel = channel.required("the channel")?;
+        match channel.inner() {
+            Err(_) if channel.is_silenced() => Ok(None),
+            inner => inner.map(Some),
+        }
     });
     let (Ok(next), Some(event)) = (next, event) else { return -1 };
     event.set(Box::into_raw(next));

@@ -15,7 +15,7 @@ macro_rules! cases {
 
 cases! {
     user_events address_information cancellation interruption channel_with_ids discarded_events
-    assigned_qp forked_child synchronous_leave given_path
+    assigned_qp forked_child synchronous_leave given_path late_reader
 }
 
 #[test]
