@@ -3,12 +3,12 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
-use ferroce_types::{AddressVector, Gid, Result, bail, ensure, limits};
+use ferroce_types::{AddressVector, Gid, GlobalRoute, Result, bail, ensure, limits};
 use ferroce_wire::Header;
 
 use crate::blocks::block_of;
 use crate::lifetime::Lifetime;
-use crate::{Device, DropCause, Engine, Flow, Origin, Parcel, Platform, ProtectionDomain};
+use crate::{Device, DropCause, Engine, Flow, Origin, Parcel, Platform, ProtectionDomain, lid};
 
 /// Where an address vector leads.
 #[derive(Clone, Copy, Debug)]
@@ -110,18 +110,13 @@ impl<P: Platform> Engine<P> {
         if let Some(subnet) = self.subnet() {
             return self.resolve_on_subnet(subnet, device, vector);
         }
-        let Some(route) = vector.global else {
-            // Adapters refuse this on RoCE, but many programs default to it. It can mean one thing.
-            let address = port.gid(0).map_or(Ipv4Addr::LOCALHOST.into(), Gid::to_ip);
-            let flow = Flow {
-                source: address,
-                destination: address,
-                interface: device.index(),
-                flow_label: 0,
-                hop_limit: 64,
-                traffic_class: 0,
-            };
-            return Ok(Destination { flow, reach: Reach::ThisHost });
+        // Adapters refuse a bare LID on RoCE, but many programs default to one.
+        let route = match vector.global {
+            Some(route) => route,
+            None => match lid::locate(device, &self.devices(), vector.destination_lid)? {
+                Some(peer) => GlobalRoute { destination: peer, ..GlobalRoute::default() },
+                None => return Ok(this_host(device)),
+            },
         };
 
         let index = route.source_index;
@@ -157,4 +152,17 @@ impl<P: Platform> Engine<P> {
         let reach = if found.local { Reach::ThisHost } else { Reach::OtherHost };
         Ok(Destination { flow, reach })
     }
+}
+
+fn this_host(device: &Device) -> Destination {
+    let address = device.port().gid(0).map_or(Ipv4Addr::LOCALHOST.into(), Gid::to_ip);
+    let flow = Flow {
+        source: address,
+        destination: address,
+        interface: device.index(),
+        flow_label: 0,
+        hop_limit: 64,
+        traffic_class: 0,
+    };
+    Destination { flow, reach: Reach::ThisHost }
 }

@@ -9,7 +9,7 @@ use ferroce_types::{
     AsyncEventKind, Gid, GidEntry, Interface, LinkLayer, Mtu, Port, PortState, limits,
 };
 
-use crate::{read, write};
+use crate::{lid, read, write};
 
 /// A software device.
 #[derive(Debug)]
@@ -104,12 +104,13 @@ fn port_of(interface: &Interface, before: &[GidEntry], subnet: Option<&Subnet>) 
     if let Some(subnet) = subnet {
         return subnet.port(interface);
     }
+    let gids = gid_table(interface, before);
     Port {
         state: if interface.running { PortState::Active } else { PortState::Down },
         link_layer: LinkLayer::Ethernet,
         active_mtu: Mtu::for_interface(interface.mtu),
-        lid: 0,
-        gids: gid_table(interface, before),
+        lid: lid::of(interface, gids.first().map(|entry| entry.gid)),
+        gids,
         pkeys: vec![0xffff],
     }
 }
@@ -172,7 +173,7 @@ mod tests {
         assert_eq!(events, [AsyncEventKind::GidChange]);
         assert_eq!(table(&device), ["0 10.0.0.1", "1 10.0.0.1", "3 fe80::1"]);
 
-        assert_eq!(device.update(interface(&["fe80::1", "10.0.0.2"])).count(), 1);
+        assert_eq!(device.update(interface(&["fe80::1", "10.0.0.2"])).count(), 2);
         assert_eq!(table(&device), ["0 10.0.0.2", "1 10.0.0.2", "3 fe80::1"]);
     }
 }

@@ -20,6 +20,7 @@ mod engine;
 mod event_queue;
 mod events;
 mod infiniband;
+mod lid;
 mod lifetime;
 mod memory;
 mod multicast;

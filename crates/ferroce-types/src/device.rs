@@ -87,7 +87,7 @@ pub struct Port {
     pub link_layer: LinkLayer,
     /// The MTU that its interface allows.
     pub active_mtu: Mtu,
-    /// Its local identifier; 0 on Ethernet.
+    /// Its local identifier. On Ethernet it stands for the address at GID index 0.
     pub lid: u16,
     /// The used entries of its GID table, by rising index.
     pub gids: Vec<GidEntry>,

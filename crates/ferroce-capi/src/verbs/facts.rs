@@ -134,7 +134,7 @@ pub fn port(device: &Device) -> ibv_port_attr {
         pkey_tbl_len: port.pkeys.len() as u16,
         lid: port.lid,
         // Each process is its own subnet manager.
-        sm_lid: port.lid,
+        sm_lid: if ethernet { 0 } else { port.lid },
         max_vl_num: 1,
         active_width: WIDTH_4X,
         active_speed: rate(device).speed,

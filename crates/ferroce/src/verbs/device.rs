@@ -86,7 +86,7 @@ pub struct PortAttributes {
     pub active_mtu: Mtu,
     /// Bytes in one message of a connection.
     pub max_message_bytes: u32,
-    /// Its local identifier; 0 on Ethernet.
+    /// Its local identifier. A real RoCE adapter has none, and gives 0.
     pub lid: u16,
     /// The used entries of its GID table.
     pub gids: Vec<GidEntry>,
