@@ -199,6 +199,13 @@ impl<P: Platform> CompletionQueue<P> {
         Ok(())
     }
 
+    /// Removes the completions of a queue pair.
+    pub(crate) fn discard(&self, qp_number: u32) {
+        let queue = &mut lock(&self.entries).queue;
+        queue.retain(|completion| completion.qp_number != qp_number);
+        self.occupied.store(!queue.is_empty(), Ordering::Release);
+    }
+
     /// Adds completions, each with whether it is solicited.
     #[inline]
     pub(crate) fn push(&self, completions: impl IntoIterator<Item = (Completion, bool)>) {

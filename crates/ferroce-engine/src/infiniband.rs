@@ -104,5 +104,9 @@ pub(crate) fn describe_datagram(
         let Flow { traffic_class, flow_label, hop_limit, .. } = *flow;
         grh::native_header(source, destination, traffic_class, flow_label, hop_limit, packet_length)
     });
-    Datagram { route_header, source_lid: subnet.lid(&interface, flow.source).unwrap_or(0) }
+    Datagram {
+        route_header,
+        source_lid: subnet.lid(&interface, flow.source).unwrap_or(0),
+        service_level: 0,
+    }
 }

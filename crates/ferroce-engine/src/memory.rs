@@ -51,10 +51,19 @@ pub struct MemoryWindow<P: Platform> {
 
 impl<P: Platform> ProtectionDomain<P> {
     /// Registers `memory`, whose first byte work requests then call `address`.
-    ///
-    /// To register again with changes, make a new region and then destroy the old one.
     pub fn register(
         self: &Arc<Self>,
+        memory: Arc<P::Memory>,
+        address: u64,
+        access: Access,
+    ) -> Result<Arc<MemoryRegion<P>>> {
+        self.register_over(None, memory, address, access)
+    }
+
+    /// As [`register`](Self::register), but destroys `old` and takes over its key, which peers know.
+    pub fn register_over(
+        self: &Arc<Self>,
+        old: Option<&MemoryRegion<P>>,
         memory: Arc<P::Memory>,
         address: u64,
         access: Access,
@@ -68,7 +77,8 @@ impl<P: Platform> ProtectionDomain<P> {
         );
         let address = if access.contains(Access::ZERO_BASED) { 0 } else { address };
         let engine = self.engine();
-        let random = || engine.platform().random();
+        let mut freed = old.map(|old| old.destroy().map(|()| old.key())).transpose()?;
+        let random = || freed.take().map_or_else(|| engine.platform().random(), u64::from);
         let key =
             engine.keys.register(self.handle(), Arc::clone(&memory), address, access, random)?;
         retained.keep();

@@ -105,6 +105,8 @@ pub struct Completion {
     pub has_route_header: bool,
     /// The LID that sent a received datagram.
     pub source_lid: u16,
+    /// A received datagram's service level. On RoCE, as on adapters, 1 for IPv6 and 2 for IPv4.
+    pub service_level: u8,
     /// Nanoseconds on the monotonic clock, if the queue was made with timestamps.
     pub timestamp: u64,
 }

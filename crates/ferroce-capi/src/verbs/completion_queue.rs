@@ -142,6 +142,7 @@ impl From<&Completion> for ibv_wc {
             src_qp: completion.source_qp,
             wc_flags: tag | if completion.has_route_header { WITH_ROUTE_HEADER } else { 0 },
             slid: completion.source_lid,
+            sl: completion.service_level,
             ..Default::default()
         }
     }

@@ -44,10 +44,15 @@ pub fn access(flags: u32) -> Result<Access> {
 
 /// # Safety
 /// The range may be read and written, as `access` allows, until the region is destroyed.
-unsafe fn register(pd: &Pd, range: &Range, access: Access) -> Result<Arc<MemoryRegion<Host>>> {
+unsafe fn register(
+    pd: &Pd,
+    old: Option<&MemoryRegion<Host>>,
+    range: &Range,
+    access: Access,
+) -> Result<Arc<MemoryRegion<Host>>> {
     // SAFETY: the caller's promise.
     let memory = unsafe { Region::borrow(range.start.cast(), range.length, access) }?;
-    pd.domain.register(Arc::new(memory), range.address, access)
+    pd.domain.register_over(old, Arc::new(memory), range.address, access)
 }
 
 fn describe(pd: &Pd, region: &MemoryRegion<Host>, addr: *mut c_void, length: usize) -> ibv_mr {
@@ -73,7 +78,7 @@ pub unsafe fn publish(
 ) -> Result<*mut Mr> {
     let pd = pd.required("pd")?;
     // SAFETY: the caller's promise.
-    let region = unsafe { register(pd, &range, access(flags)?) }?;
+    let region = unsafe { register(pd, None, &range, access(flags)?) }?;
     let shown = if device_memory.is_some() { ptr::null_mut() } else { range.start };
     let public = describe(pd, &region, shown, range.length);
     Ok(Mr::publish(public, Registered { region: region.into(), device_memory }))
@@ -178,10 +183,7 @@ unsafe extern "C" fn ibv_rereg_mr(
 
         failure = FAILED;
         // SAFETY: the program lends the memory.
-        let new = unsafe { register(pd, &range, access) }?;
-        if let Err(error) = region.destroy() {
-            return new.destroy().and(Err(error));
-        }
+        let new = unsafe { register(pd, Some(&region), &range, access) }?;
         *public = describe(pd, &new, range.start, range.length);
         *region = new;
         Ok(0)

@@ -50,6 +50,9 @@ impl<P: Platform> QueuePair<P> {
         if to == QpState::Reset {
             session.withdraw(peer);
             (session.state.link, session.state.destination) = (None, None);
+            // As on adapters, its next life does not begin with old completions.
+            let queues = self.send_completions.iter().chain(&self.receive_completions);
+            queues.for_each(|queue| queue.discard(self.number));
         }
         tracing::debug!("QP {:#x} is in {to}", self.number);
         Ok(())
@@ -100,12 +103,7 @@ impl<P: Platform> QueuePair<P> {
             }
         };
         if link.is_none() {
-            let advice = if path.global.is_none() && device.subnet().is_none() {
-                "; another host needs a GID"
-            } else {
-                ""
-            };
-            tracing::warn!("no process of this host has QP {peer:#x}{advice}");
+            tracing::warn!("no process of this host has QP {peer:#x}");
         }
         Ok((destination, link))
     }

@@ -90,7 +90,9 @@ impl<P: Platform> QueuePair<P> {
                     header,
                     length,
                 );
-                Datagram { route_header: Some(route_header), source_lid: 0 }
+                // UCX reads the route header according to this, and drops the datagram otherwise.
+                let service_level = if flow.source.is_ipv4() { 2 } else { 1 };
+                Datagram { route_header: Some(route_header), source_lid: 0, service_level }
             };
             let transport = &mut state.transport;
             return Ok(transport.handle_datagram(

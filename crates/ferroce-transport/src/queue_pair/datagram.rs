@@ -17,6 +17,8 @@ pub struct Datagram {
     pub route_header: Option<[u8; ROUTE_HEADER as usize]>,
     /// The sender's LID, on InfiniBand.
     pub source_lid: u16,
+    /// What its completion gives as the service level.
+    pub service_level: u8,
 }
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
@@ -50,6 +52,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             source_qp: header.source_qp,
             has_route_header: datagram.route_header.is_some(),
             source_lid: datagram.source_lid,
+            service_level: datagram.service_level,
             ..self.receive_completion()
         };
         self.complete_receive(environment, completion, header.solicited);
