@@ -193,7 +193,15 @@ impl Id {
 
     pub fn bind(&self, address: Address) -> Result<()> {
         self.inner.bind(address)?;
-        self.refresh()
+        self.refresh()?;
+        // Programs bind this to ask which devices they may use, and Linux's answer is any: none.
+        if matches!(address, Address::Ip(ip) if ip.ip().is_loopback() && ip.port() == 0) {
+            self.verbs().set(ptr::null_mut());
+            self.pd().set(ptr::null_mut());
+            self.port_num().set(0);
+            self.private().device = None;
+        }
+        Ok(())
     }
 
     pub fn resolve_address(&self, source: Option<Address>, destination: Address) -> Result<()> {

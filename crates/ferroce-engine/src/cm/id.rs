@@ -152,7 +152,13 @@ impl<P: Platform> Id<P> {
 
     /// Gives it an address and a port. Port 0 picks a free one.
     pub fn bind(&self, address: Address) -> Result<()> {
-        self.with(|machine, world, _| machine.bind(world, self.key, address))
+        self.with(|machine, world, _| machine.bind(world, self.key, address))?;
+        // A server that lets us pick its port may announce it just before it listens, which on
+        // Linux takes no time. So the slow part of listening is done now; `listen` reports failure.
+        if matches!(address, Address::Ip(ip) if ip.ip().is_unspecified() && ip.port() == 0) {
+            let _ = self.engine().platform().open_wire();
+        }
+        Ok(())
     }
 
     /// Starts to take requests, of which `backlog` may wait unread.
@@ -244,7 +250,7 @@ impl<P: Platform> Id<P> {
     }
 
     pub(super) fn close(&self) -> Result<()> {
-        self.engine.cm.call(&self.engine, |Session { machine, entries, mut world }| {
+        self.engine.cm.call(&self.engine, |Session { machine, entries, mut world, .. }| {
             // After the engine's shutdown the machine no longer knows the id.
             let requests = machine.destroy_id(&mut world, self.key).unwrap_or_default();
             for key in requests.into_iter().chain([self.key]) {
@@ -264,7 +270,7 @@ impl<P: Platform> Id<P> {
         &self,
         work: impl FnOnce(&mut ferroce_cm::Manager, &mut World<'_, P>, &mut Entry<P>) -> Result<T>,
     ) -> Result<T> {
-        self.engine.cm.call(&self.engine, |Session { machine, entries, mut world }| {
+        self.engine.cm.call(&self.engine, |Session { machine, entries, mut world, .. }| {
             work(machine, &mut world, entries.get_mut(&self.key).ok_or_else(|| self.gone())?)
         })
     }

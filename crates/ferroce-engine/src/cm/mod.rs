@@ -5,6 +5,7 @@
 
 mod channel;
 mod connection;
+mod early;
 mod event;
 mod id;
 mod multicast;
@@ -18,13 +19,15 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 pub use channel::Channel;
 pub use event::{Event, Receipt};
 pub use ferroce_cm::{Addresses, EventDetail, IdOption};
-use ferroce_cm::{Envelope, Incoming};
+use ferroce_cm::{Envelope, Incoming, Recipient};
 use ferroce_subnet::Administrator;
 use ferroce_types::{Instant, Result};
 pub use id::{Id, Location};
 use rustc_hash::FxHashMap;
 
+use self::early::EarlyRequests;
 use self::id::Entry;
+use self::names::Service;
 use self::ports::Ports;
 use self::routing::Router;
 use self::world::World;
@@ -43,6 +46,7 @@ struct State<P: Platform> {
     router: Router<P>,
     /// This process's copy of the subnet's administrator, once it has been asked.
     administrator: Option<Administrator>,
+    early: EarlyRequests,
     /// The devices as last seen, to tell which have gone.
     devices: Vec<Arc<Device>>,
     /// When the engine has been asked to call back.
@@ -53,6 +57,7 @@ struct State<P: Platform> {
 struct Session<'a, P: Platform> {
     machine: &'a mut ferroce_cm::Manager,
     entries: &'a mut FxHashMap<ferroce_cm::Id, Entry<P>>,
+    early: &'a mut EarlyRequests,
     world: World<'a, P>,
 }
 
@@ -64,6 +69,7 @@ impl<P: Platform> Default for Manager<P> {
             ports: Ports::default(),
             router: Router::default(),
             administrator: None,
+            early: EarlyRequests::default(),
             devices: Vec::new(),
             alarm: None,
         }))
@@ -72,23 +78,46 @@ impl<P: Platform> Default for Manager<P> {
 
 impl<P: Platform> Manager<P> {
     pub fn handle_mad(&self, engine: &Arc<Engine<P>>, parcel: &Parcel<'_>) {
-        let result = State::run(lock(&self.0), engine, |Session { machine, mut world, .. }| {
-            let recipient = ferroce_cm::recipient(parcel.payload)?;
-            if world.router.hand_on(engine, world.ports, recipient, parcel) {
-                return Ok(());
-            }
-            let flow = parcel.flow;
-            let envelope = Envelope {
-                source: flow.source,
-                destination: flow.destination,
-                interface: flow.interface,
-                flow_label: flow.flow_label,
-                hop_limit: flow.hop_limit,
-                traffic_class: flow.traffic_class,
-            };
-            let local = matches!(parcel.origin, Origin::Local | Origin::RelayedLocal);
-            machine.handle_mad(&mut world, &Incoming { mad: parcel.payload, envelope, local })
-        });
+        self.handle_mad_since(engine, parcel, None);
+    }
+
+    /// `arrival` is when it first came, if this is a further try.
+    fn handle_mad_since(
+        &self,
+        engine: &Arc<Engine<P>>,
+        parcel: &Parcel<'_>,
+        arrival: Option<Instant>,
+    ) {
+        let result =
+            State::run(lock(&self.0), engine, |Session { machine, mut world, early, .. }| {
+                let recipient = ferroce_cm::recipient(parcel.payload)?;
+                if world.router.hand_on(engine, world.ports, recipient, parcel) {
+                    return Ok(());
+                }
+                let (flow, platform) = (parcel.flow, engine.platform());
+                if let Recipient::Service { space, port, destination, .. } = recipient
+                    && !world.ports.serves(Service {
+                        space,
+                        port,
+                        destination,
+                        interface: flow.interface,
+                    })
+                    && world.ports.is_ephemeral(platform, space, port)
+                    && early.keep(parcel, arrival.unwrap_or_else(|| platform.now()), platform.now())
+                {
+                    return Ok(());
+                }
+                let envelope = Envelope {
+                    source: flow.source,
+                    destination: flow.destination,
+                    interface: flow.interface,
+                    flow_label: flow.flow_label,
+                    hop_limit: flow.hop_limit,
+                    traffic_class: flow.traffic_class,
+                };
+                let local = matches!(parcel.origin, Origin::Local | Origin::RelayedLocal);
+                machine.handle_mad(&mut world, &Incoming { mad: parcel.payload, envelope, local })
+            });
         if let Err(error) = result {
             engine.drops().count(DropCause::UnexpectedManagement);
             tracing::debug!("dropped a MAD from {}: {}", parcel.flow.source, error.cause());
@@ -96,6 +125,10 @@ impl<P: Platform> Manager<P> {
     }
 
     pub fn handle_timers(&self, engine: &Arc<Engine<P>>) {
+        let due = lock(&self.0).early.take_due(engine.platform().now());
+        for request in due {
+            self.handle_mad_since(engine, &request.parcel(), Some(request.arrival));
+        }
         let mut state = lock(&self.0);
         state.alarm = None;
         State::run(state, engine, |mut session| session.machine.handle_timeout(&mut session.world));
@@ -155,8 +188,12 @@ impl<P: Platform> State<P> {
         let state = &mut *guard;
         let Self { ports, router, administrator, .. } = state;
         let world = World { engine, ports, router, administrator };
-        let result =
-            work(Session { machine: &mut state.machine, entries: &mut state.entries, world });
+        let result = work(Session {
+            machine: &mut state.machine,
+            entries: &mut state.entries,
+            early: &mut state.early,
+            world,
+        });
         let mut unannounced: Option<Arc<Channel<P>>> = None;
         while let Some(event) = state.machine.poll_event() {
             if let Some(channel) = state.deliver(event)
@@ -166,7 +203,8 @@ impl<P: Platform> State<P> {
                 earlier.announce();
             }
         }
-        if let Some(deadline) = state.machine.poll_timeout()
+        if let Some(deadline) =
+            state.machine.poll_timeout().into_iter().chain(state.early.deadline()).min()
             && state.alarm.is_none_or(|alarm| deadline < alarm)
         {
             state.alarm = Some(deadline);

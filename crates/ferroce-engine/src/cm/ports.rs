@@ -152,17 +152,27 @@ impl<P: Platform> Ports<P> {
         service.listeners().iter().any(|listener| self.bindings.contains_key(listener))
     }
 
-    /// The addresses at which other processes listen on `port`.
-    pub fn other_listeners(&mut self, platform: &P, space: PortSpace, port: u16) -> Vec<IpAddr> {
+    /// Whether `port` is in a block that some process of the host gives out ephemeral ports from.
+    pub fn is_ephemeral(&mut self, platform: &P, space: PortSpace, port: u16) -> bool {
+        self.blocks.iter().any(|block| block.space == space && block.ports.contains(&port))
+            || self.recent_survey(platform, space).blocks.iter().any(|ports| ports.contains(&port))
+    }
+
+    fn recent_survey(&mut self, platform: &P, space: PortSpace) -> &Survey {
         let now = platform.now();
         if self.surveys.get(&space).is_none_or(|(expiry, _)| *expiry <= now) {
             let survey = self.survey(platform, space, "").unwrap_or_default();
             self.surveys.insert(space, (now + SURVEY_LIFETIME, survey));
         }
+        &self.surveys[&space].1
+    }
+
+    /// The addresses at which other processes listen on `port`.
+    pub fn other_listeners(&mut self, platform: &P, space: PortSpace, port: u16) -> Vec<IpAddr> {
         let listens = |binding: &&Binding| {
             binding.mode == BindingMode::Listening && binding.address.port() == port
         };
-        let listeners = self.surveys[&space].1.bindings.iter().filter(listens);
+        let listeners = self.recent_survey(platform, space).bindings.iter().filter(listens);
         listeners.map(|binding| binding.address.ip()).collect()
     }
 

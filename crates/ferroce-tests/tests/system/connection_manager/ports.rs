@@ -146,3 +146,13 @@ fn an_unused_port_in_another_processs_block_can_be_bound() {
     release(&host, "more");
     assert_has(&owner.succeeds().stdout, "bind EADDRNOTAVAIL");
 }
+
+#[test]
+fn a_request_for_an_ephemeral_port_that_never_listens_is_refused_in_the_end() {
+    let (one, two) = Host::pair(1500);
+    let owner = hold(&one, "id tcp bind 0.0.0.0 0");
+    let port = port_after(&owner.stdout(), "bind ok");
+    for client in [&one, &two] {
+        assert_eq!(super::connect(client, one.ipv4(), port), "REJECTED 8");
+    }
+}
