@@ -3,7 +3,6 @@
 //! Nothing can be mounted there without privilege. So [`interpose`] stands in for the C library's
 //! path functions, and sends those paths into a folder that [`tree`] describes and [`store`] writes.
 
-#[cfg(not(test))]
 mod interpose;
 mod store;
 mod tree;

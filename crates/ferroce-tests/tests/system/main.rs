@@ -4,6 +4,7 @@ mod command;
 mod connection_manager;
 mod data_path;
 mod differential;
+mod ecosystem;
 mod harness;
 mod programs;
 mod tools;
