@@ -90,6 +90,11 @@ impl Peer {
         self.rings.request_wake(wake);
     }
 
+    /// Withdraws that request.
+    pub fn cancel_wake(&self) {
+        self.rings.cancel_wake();
+    }
+
     /// Empties the socket of doorbells. Returns false if the peer has hung up.
     pub fn answer_doorbell(&self) -> bool {
         match rustix::net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT) {

@@ -147,10 +147,14 @@ impl Rings {
     /// Pairs with [`take_wake`](Self::take_wake): one of the two sides sees the other's store.
     pub fn request_wake(&self, wake: Wake) {
         let word = self.shared.word(self.own + WAKE);
-        if word.load(Ordering::Relaxed) < wake as u64 {
+        if word.load(Ordering::SeqCst) < wake as u64 {
             word.store(wake as u64, Ordering::Relaxed);
         }
         fence(Ordering::SeqCst);
+    }
+
+    pub fn cancel_wake(&self) {
+        self.shared.word(self.own + WAKE).store(0, Ordering::SeqCst);
     }
 
     /// Whether to ring the peer's doorbell for records just published.

@@ -11,13 +11,14 @@
 
 mod alarm;
 mod anticipation;
+mod attendance;
 mod poller;
 mod round;
 mod switchboard;
 mod thread;
 
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use ferroce_engine::Dispatch;
@@ -27,6 +28,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 
 use self::alarm::Alarm;
 use self::anticipation::Anticipation;
+use self::attendance::Attendance;
 pub use self::round::{Round, Watched, is_one_sided};
 pub use self::switchboard::Listener;
 use self::switchboard::Switchboard;
@@ -43,8 +45,7 @@ const WIRE: u64 = 3;
 
 /// What the progress thread and the program's threads share.
 pub struct Progress {
-    /// The program's polls since the progress thread last looked, up to a few.
-    polls: AtomicU32,
+    attendance: Attendance,
     /// The local peers that polls look at. The others are armed, and join when they ring.
     hot: RwLock<Vec<Arc<Peer>>>,
     /// Whether polls look at the wire, which costs a system call.
@@ -53,7 +54,6 @@ pub struct Progress {
     wire_is_armed: AtomicBool,
     wire_dispatch: Mutex<Dispatch<Host>>,
     wire_holds_acks: AtomicBool,
-    ticking: AtomicBool,
     /// Positive while one-sided requests tend to arrive when the program is not polling.
     unattended: AtomicI32,
     anticipation: Anticipation,
@@ -74,14 +74,13 @@ impl Progress {
         switchboard.add(&alarm, ALARM, EventFlags::IN | EventFlags::ET)?;
         switchboard.add(network_monitor, NETWORK, EventFlags::IN)?;
         Ok(Self {
-            polls: 0.into(),
+            attendance: Attendance::default(),
             hot: RwLock::default(),
             wire_is_hot: false.into(),
             wire_was_used: false.into(),
             wire_is_armed: false.into(),
             wire_dispatch: Mutex::default(),
             wire_holds_acks: false.into(),
-            ticking: false.into(),
             unattended: 0.into(),
             anticipation: Anticipation::default(),
             alarm,

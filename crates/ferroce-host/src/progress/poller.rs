@@ -12,8 +12,6 @@ use crate::host::now;
 use crate::local::{Peer, Wake};
 use crate::{Host, lock};
 
-/// With this many polls between two looks of the progress thread, the program counts as polling.
-pub(super) const POLLING: u32 = 32;
 /// A thread's empty polls in a row after which it does something about the silence.
 const TIMERS_EVERY: u32 = 16;
 const NUDGE_AFTER: u32 = 64;
@@ -51,10 +49,8 @@ impl Host {
         if round.worked && !round.requested && progress.anticipation.is_active() {
             round |= self.await_answer();
         }
-        let polls = progress.polls.load(Relaxed);
-        if polling && polls < POLLING {
-            // A poll that finds work can take long, so a few of those count as many.
-            progress.polls.store(polls + if round.worked { POLLING / 2 } else { 1 }, Relaxed);
+        if polling {
+            progress.attendance.handle_poll(round.worked);
         }
         if round.one_sided && progress.unattended.load(Relaxed) > 0 {
             progress.unattended.fetch_sub(1, Relaxed);
@@ -80,6 +76,13 @@ impl Host {
     /// Polls for a moment, or until `done`. Returns whether it is.
     pub(crate) fn poll_until(&self, mut done: impl FnMut() -> bool) -> bool {
         let deadline = now() + SPIN;
+        // The answer may come while this spins, and then a doorbell would be wasted.
+        if self.progress.attendance.is_ticking() {
+            self.progress.hot().iter().for_each(|peer| peer.cancel_wake());
+            if !self.progress.attendance.is_ticking() {
+                self.hand_over();
+            }
+        }
         loop {
             for _ in 0..8 {
                 self.poll(true);
@@ -95,7 +98,7 @@ impl Host {
 
     /// Hands delivery back to the progress thread.
     pub(crate) fn hand_over(&self) {
-        self.progress.polls.store(0, Relaxed);
+        self.progress.attendance.hand_over();
         if self.progress.wire_holds_acks.load(Relaxed) {
             self.release_acks();
         }
@@ -183,7 +186,7 @@ impl Host {
             let mut dispatch = lock(&progress.wire_dispatch);
             // The progress thread releases them at each tick, and under this lock when it stops.
             dispatch
-                .allow_holding_acks(caller == Caller::Program && progress.ticking.load(Relaxed));
+                .allow_holding_acks(caller == Caller::Program && progress.attendance.is_ticking());
             let mut watched = Watched::new(inbox);
             self.engine().receive(&mut dispatch, &mut watched);
             progress.wire_holds_acks.store(dispatch.holds_acks(), Relaxed);

@@ -10,7 +10,7 @@ use ferroce_types::{Error, Instant, Result};
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 
-use super::poller::{Caller, POLLING};
+use super::poller::Caller;
 use super::{ALARM, KICK, NETWORK, Round, WIRE};
 use crate::host::now;
 use crate::local::{Peer, Wake};
@@ -122,7 +122,7 @@ impl Worker {
                 *lock(&progress.has_left.0) = true;
                 progress.has_left.1.notify_all();
             }
-            KICK => self.next_tick = None,
+            KICK => {}
             ALARM => self.timer_went_off = true,
             NETWORK => host.follow_network(),
             WIRE => {
@@ -144,14 +144,13 @@ impl Worker {
         let (host, progress) = (self.host, &self.host.progress);
         let time = now();
         if self.next_tick.is_none_or(|tick| tick <= time) {
-            let polls = progress.polls.swap(0, Relaxed);
-            if polls > 0 {
+            if progress.attendance.has_made_a_poll() {
                 self.left_alone_from = time + COOLING;
             }
-            self.next_tick = (polls >= POLLING).then(|| time + TICK);
-            if progress.ticking.swap(self.next_tick.is_some(), Relaxed) {
+            if progress.attendance.tick() {
                 host.release_acks();
             }
+            self.next_tick = progress.attendance.is_ticking().then(|| time + TICK);
             let _ = progress.unattended.fetch_update(Relaxed, Relaxed, |score| Some(score * 7 / 8));
         }
         if time >= self.next_cooling {
@@ -165,7 +164,7 @@ impl Worker {
         }
 
         self.busy = false;
-        if self.next_tick.is_none() {
+        if !progress.attendance.is_attended() {
             let wanted = round.one_sided && time >= self.left_alone_from || round.serving;
             let serving = wanted && self.linger();
             self.busy = serving || !host.arm(Wake::Any, ROUNDS).1;
@@ -193,7 +192,7 @@ impl Worker {
             if worked {
                 last_work = time;
             }
-            if time - last_work >= LINGER || self.host.progress.polls.load(Relaxed) > 0 {
+            if time - last_work >= LINGER || self.host.progress.attendance.has_made_a_poll() {
                 return false;
             }
             if time - start >= TICK {
