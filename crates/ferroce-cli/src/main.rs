@@ -4,6 +4,7 @@ mod backend;
 mod devices;
 mod doctor;
 mod env;
+mod explain;
 mod library;
 mod manual;
 mod peer;
@@ -38,6 +39,8 @@ enum Command {
     Doctor(doctor::Doctor),
     /// List the RDMA devices and their addresses
     Devices(devices::Devices),
+    /// Tell what happened to each connection in a packet capture
+    Explain(explain::Explain),
     /// Print the variables that `run` sets, for a shell or a CI job
     Env(env::Env),
     /// Print a shell's completion script
@@ -66,6 +69,7 @@ fn main() -> ExitCode {
         Command::Completions(completions) => completions.execute(Arguments::command()),
         Command::Man => manual::print_page(Arguments::command()),
         Command::Devices(devices) => devices.execute(),
+        Command::Explain(explain) => explain.execute(settings.udp_port.unwrap_or(4791)),
         Command::Env(env) => env.execute(&settings),
     }
 }

@@ -17,7 +17,7 @@ pub struct Settings {
     /// Reach other hosts on this UDP port instead of RoCEv2's 4791; they must use it too
     #[arg(long, global = true, value_name = "N", env = UDP_PORT)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
-    udp_port: Option<u16>,
+    pub udp_port: Option<u16>,
     /// The link layer that the ports report; by default `roce` [env: FERROCE_LINK]
     #[arg(long, global = true, value_name = "LAYER", value_parser = ["roce", "infiniband"])]
     link: Option<String>,
