@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod chart;
+mod echo;
 mod measure;
 mod report;
 mod row;
@@ -37,6 +38,10 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
+    if let Some(outcome) = echo::play() {
+        outcome.unwrap();
+        return ExitCode::SUCCESS;
+    }
     let Arguments { names, runs, json, chart, list } = Arguments::parse();
     let mut rows = rows::all();
     if let Some(name) =

@@ -1,5 +1,6 @@
 //! The rows. To add one, give it a function that takes a sample in a second or two.
 
+use crate::echo;
 use crate::measure::Place::{Guest, GuestKernel, Link, OneHost};
 use crate::measure::{
     bandwidth, cmtime, latency, limit, message_rate, rping, scale, start_up, ucx,
@@ -18,7 +19,7 @@ const LARGE: u32 = 1 << 20;
 const MEDIUM: u32 = 64 << 10;
 
 pub fn all() -> Vec<Row> {
-    [one_host(), two_hosts(), in_the_guest(), growth()].into_iter().flatten().collect()
+    [one_host(), two_hosts(), from_rust(), in_the_guest(), growth()].into_iter().flatten().collect()
 }
 
 #[rustfmt::skip]
@@ -58,6 +59,18 @@ fn two_hosts() -> Vec<Row> {
             .beside("a TCP stream", || limit(Link(1500), "tcp_stream")).goal(0.7),
         Row::new("link-connections", "Two hosts: cmtime, 10,000 connections", A_SECOND, || cmtime(Link(1500), 10_000))
             .beside("TCP", || limit(Link(1500), "tcp_connect")).goal(1.0),
+    ]
+}
+
+#[rustfmt::skip]
+fn from_rust() -> Vec<Row> {
+    vec![
+        Row::new("rust-blocking-latency", "One host: blocking Connection, 8 B echo, one way", MICROSECONDS, || echo::latency("blocking", 500_000))
+            .beside("ib_send_lat", || latency(OneHost, "send", 500_000)).goal(1.1),
+        Row::new("rust-tokio-latency", "One host: tokio Connection, 8 B echo, one way", MICROSECONDS, || echo::latency("tokio", 300_000))
+            .beside("tokio's TCP", || echo::latency("tcp", 30_000)).goal(1.0),
+        Row::new("rust-tokio-throughput", "One host: tokio Connection, 64 KiB echo, pipelined", GIGABYTES_A_SECOND, || echo::throughput("tokio", MEDIUM, 30_000))
+            .beside("tokio's TCP", || echo::throughput("tcp", MEDIUM, 30_000)).goal(1.0),
     ]
 }
 
