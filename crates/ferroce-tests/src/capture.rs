@@ -86,8 +86,9 @@ impl<'a> Packets<'a> {
     }
 
     fn tshark(&self, options: &str, filter: &str) -> String {
-        let tshark =
-            self.host.user(format!("tshark -n {} -r {} {options} -Y", self.passes, self.file));
+        // The RPC-over-RDMA dissector tries every SEND, and calls any short payload malformed.
+        let options = format!("-n --disable-protocol rpcordma {} {options}", self.passes);
+        let tshark = self.host.user(format!("tshark {options} -r {} -Y", self.file));
         tshark.arg(format!("udp.dstport == 4791 && ({filter})")).succeeds().stdout
     }
 }
