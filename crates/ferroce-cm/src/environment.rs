@@ -50,6 +50,10 @@ pub trait Environment {
     /// choose the reason for refusing a request.
     fn has_listener(&mut self, space: PortSpace, port: u16, interface: u32) -> bool;
 
+    /// What this process puts in the Q_Key of a REQ or REP to another host. See [`RemotePeer`].
+    fn mark(&mut self) -> u32 {
+        0
+    }
     /// Sends a MAD, or loses it. A request for this host that no process listens for must still
     /// reach some manager, this one for instance, which refuses it.
     ///
@@ -142,6 +146,17 @@ pub struct Envelope {
     pub hop_limit: u8,
     /// The type of service.
     pub traffic_class: u8,
+}
+
+/// A connection's other end, on another host.
+#[derive(Clone, Copy, Debug)]
+pub struct RemotePeer {
+    /// The addresses of a MAD to it.
+    pub envelope: Envelope,
+    /// The block in its communication ID, if it is ferroce.
+    pub block: u16,
+    /// The Q_Key of its REQ or REP. Linux gives 0.
+    pub mark: u32,
 }
 
 /// A MAD to send.

@@ -18,7 +18,9 @@ mod rdma;
 mod recipient;
 mod sa;
 
-pub use environment::{Binding, BindingMode, Device, Envelope, Environment, Incoming, Outgoing};
+pub use environment::{
+    Binding, BindingMode, Device, Envelope, Environment, Incoming, Outgoing, RemotePeer,
+};
 pub use event::{Event, EventDetail};
 pub use rdma::{Addresses, Id, IdOption, Manager, Membership, Offer};
 pub use recipient::{Recipient, recipient};

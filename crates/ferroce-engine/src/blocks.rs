@@ -46,6 +46,11 @@ pub(crate) fn block_of(qp_number: u32) -> u16 {
     (qp_number >> BLOCK_BITS) as u16
 }
 
+/// A block's first number is no queue pair's. It is where other hosts ask if its owner lives.
+pub(crate) fn probe_number(block: u16) -> u32 {
+    u32::from(block) << BLOCK_BITS
+}
+
 fn name_of(block: u16) -> String {
     format!("block/{block}")
 }
@@ -103,8 +108,8 @@ impl<P: Platform> Engine<P> {
         for step in 0..USABLE_BLOCKS {
             let block = 1 + ((start + step) % USABLE_BLOCKS) as u16;
             if let Some(claim) = self.platform().claim(&name_of(block))? {
-                let first = u32::from(block) << BLOCK_BITS;
-                own.free.extend(first..first + (1 << BLOCK_BITS));
+                let first = probe_number(block);
+                own.free.extend(first + 1..first + (1 << BLOCK_BITS));
                 own.claims.push((block, claim));
                 self.blocks.first.get_or_init(|| block);
                 self.platform().adopt_block(block);

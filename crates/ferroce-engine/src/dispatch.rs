@@ -6,7 +6,7 @@ use ferroce_transport::Payload;
 use ferroce_types::Mtu;
 use ferroce_wire::{MANAGEMENT_QKEY, MANAGEMENT_QP, MULTICAST_QP, Service};
 
-use crate::blocks::block_of;
+use crate::blocks::{block_of, probe_number};
 use crate::queue_pair::Staged;
 use crate::{Arrival, DropCause, Engine, Inbox, Origin, Parcel, Platform, QueuePair};
 
@@ -115,6 +115,10 @@ impl<P: Platform> Engine<P> {
                     return None;
                 }
                 DropCause::UnknownQueuePair
+            }
+            number if is_datagram && number == probe_number(block_of(number)) => {
+                self.cm.handle_probe(self, &parcel);
+                return None;
             }
             _ => DropCause::UnknownQueuePair,
         };

@@ -20,8 +20,6 @@ pub(crate) struct Work<A> {
     pub(crate) end_psn: u64,
     /// The error to report once everything before it has completed.
     pub(crate) failure: Option<CompletionStatus>,
-    /// Posted by the transport itself: it has no completion and takes no slot.
-    pub(crate) hidden: bool,
     pub(crate) data: Stored,
 }
 

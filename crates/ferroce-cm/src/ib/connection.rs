@@ -179,6 +179,8 @@ pub(super) struct Connection {
     pub(super) peer_block: Option<u16>,
     /// Whether the peer has died. Its IDs may then be another process's, so nothing is sent.
     pub(super) peer_gone: bool,
+    /// The Q_Key of the peer's REQ or REP.
+    pub(super) peer_mark: u32,
     pub(super) way: Way,
     /// The service that was asked for, while messages can name the peer in no other way.
     pub(super) service: Recipient,
@@ -205,6 +207,7 @@ impl Connection {
             remote_guid: None,
             peer_block: None,
             peer_gone: false,
+            peer_mark: 0,
             way,
             service: Recipient::Anyone,
             service_id: 0,

@@ -30,6 +30,7 @@ impl Connections {
             ack_delay: limits::ACK_DELAY,
             rnr_retry_count: parameters.rnr_retry_count.min(MAX_QP_RETRIES),
             guid: connection.local_guid,
+            qkey: if connection.peer_mark == 0 { 0 } else { environment.mark() },
             private_data: padded(offer.private_data, "REP")?,
             ..Reply::default()
         };
@@ -74,6 +75,7 @@ impl Connections {
             return Ok(());
         }
 
+        self.get(local_id).peer_mark = reply.qkey;
         self.remember_peer(local_id, reply.guid, reply.local_id, remote_qp);
         self.enter(local_id, State::ReplyReceived);
         self.last_accepted = Some(local_id);

@@ -63,6 +63,7 @@ impl Connections {
             vendor_id: offer.ece.vendor_id & LOW_24_BITS,
             service_id: path.service_id,
             guid: proposal.guid,
+            qkey: if proposal.primary.way.local { 0 } else { environment.mark() },
             qp_number: parameters.qp_number & LOW_24_BITS,
             initiator_depth: parameters.initiator_depth,
             remote_response_timeout: RESPONSE_TIMEOUT,
@@ -154,6 +155,7 @@ impl Connections {
         queue_pair.retry_count = request.retry_count;
         queue_pair.rnr_retry_count = request.rnr_retry_count;
         self.all.insert(local_id, Box::new(connection));
+        self.get(local_id).peer_mark = request.qkey;
         self.remember_peer(local_id, request.guid, request.local_id, request.qp_number);
         Ok(local_id)
     }

@@ -7,7 +7,7 @@ use ferroce_wire::mad::{
 
 use super::connection::{Connection, State};
 use super::{Connections, Notice, answer, padded};
-use crate::{Environment, Incoming};
+use crate::{Environment, Incoming, RemotePeer};
 
 impl Connections {
     /// Sends a REJ, or the SIDR_REP that refuses a lookup.
@@ -176,6 +176,17 @@ impl Connections {
         }
         self.close(local_id);
         self.all.remove(&local_id);
+    }
+
+    pub(crate) fn remote_peer(&self, local_id: u32) -> Option<RemotePeer> {
+        let Connection { way, qp_type, remote_id, peer_mark, .. } = **self.all.get(&local_id)?;
+        let block = (remote_id >> super::RANDOM_BITS) as u16;
+        // An XRC connection may outlive its target's id.
+        (!way.local && matches!(qp_type, QpType::Rc | QpType::Uc)).then_some(RemotePeer {
+            envelope: way.envelope,
+            block,
+            mark: peer_mark,
+        })
     }
 
     pub(crate) fn handle_peer_death(&mut self, environment: &mut dyn Environment, block: u16) {

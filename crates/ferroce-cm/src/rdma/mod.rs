@@ -109,6 +109,11 @@ impl Manager {
         self.take_notices(environment);
     }
 
+    /// The other end of an id's RC or UC connection, if that is on another host.
+    pub fn remote_peer(&self, id: Id) -> Option<crate::RemotePeer> {
+        self.connections.remote_peer(self.endpoints.any(id).ok()?.connection?)
+    }
+
     /// Ends one id's connection, as if its peer's process had died.
     pub fn handle_peer_loss(&mut self, environment: &mut dyn Environment, id: Id) {
         if let Some(connection) = self.endpoints.any(id).ok().and_then(|found| found.connection) {

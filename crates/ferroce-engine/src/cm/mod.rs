@@ -8,6 +8,7 @@ mod connection;
 mod early;
 mod event;
 mod id;
+mod keepalive;
 mod multicast;
 mod names;
 mod ports;
@@ -27,6 +28,7 @@ use rustc_hash::FxHashMap;
 
 use self::early::EarlyRequests;
 use self::id::Entry;
+use self::keepalive::Keepalive;
 use self::names::Service;
 use self::ports::Ports;
 use self::routing::Router;
@@ -44,6 +46,7 @@ struct State<P: Platform> {
     entries: FxHashMap<ferroce_cm::Id, Entry<P>>,
     ports: Ports<P>,
     router: Router<P>,
+    keepalive: Keepalive,
     /// This process's copy of the subnet's administrator, once it has been asked.
     administrator: Option<Administrator>,
     early: EarlyRequests,
@@ -68,6 +71,7 @@ impl<P: Platform> Default for Manager<P> {
             entries: FxHashMap::default(),
             ports: Ports::default(),
             router: Router::default(),
+            keepalive: Keepalive::default(),
             administrator: None,
             early: EarlyRequests::default(),
             devices: Vec::new(),
@@ -131,7 +135,18 @@ impl<P: Platform> Manager<P> {
         }
         let mut state = lock(&self.0);
         state.alarm = None;
-        State::run(state, engine, |mut session| session.machine.handle_timeout(&mut session.world));
+        State::run(state, engine, |Session { machine, mut world, .. }| {
+            machine.handle_timeout(&mut world);
+            for id in world.keepalive.handle_timers(engine) {
+                machine.handle_peer_loss(&mut world, id);
+            }
+        });
+    }
+
+    pub fn handle_probe(&self, engine: &Arc<Engine<P>>, parcel: &Parcel<'_>) {
+        State::run(lock(&self.0), engine, |session| {
+            session.world.keepalive.handle_probe(engine, parcel)
+        });
     }
 
     pub fn handle_peer_death(&self, engine: &Arc<Engine<P>>, blocks: &[u16]) {
@@ -186,16 +201,17 @@ impl<P: Platform> State<P> {
         work: impl FnOnce(Session<'_, P>) -> T,
     ) -> T {
         let state = &mut *guard;
-        let Self { ports, router, administrator, .. } = state;
-        let world = World { engine, ports, router, administrator };
-        let result = work(Session {
-            machine: &mut state.machine,
-            entries: &mut state.entries,
-            early: &mut state.early,
-            world,
-        });
+        let Self { machine, entries, ports, router, keepalive, administrator, early, .. } = state;
+        let world = World { engine, ports, router, keepalive, administrator };
+        let result = work(Session { machine, entries, early, world });
+        let absent = router.take_absent();
+        if !absent.is_empty() {
+            let mut world = World { engine, ports, router, keepalive, administrator };
+            machine.handle_peer_death(&mut world, &absent);
+        }
         let mut unannounced: Option<Arc<Channel<P>>> = None;
         while let Some(event) = state.machine.poll_event() {
+            state.keepalive.follow(engine.platform(), &state.machine, event.id, event.kind);
             if let Some(channel) = state.deliver(event)
                 && let Some(earlier) = unannounced.replace(Arc::clone(&channel))
                 && !Arc::ptr_eq(&earlier, &channel)
@@ -203,8 +219,9 @@ impl<P: Platform> State<P> {
                 earlier.announce();
             }
         }
-        if let Some(deadline) =
-            state.machine.poll_timeout().into_iter().chain(state.early.deadline()).min()
+        let deadlines =
+            [state.machine.poll_timeout(), state.early.deadline(), state.keepalive.deadline()];
+        if let Some(deadline) = deadlines.into_iter().flatten().min()
             && state.alarm.is_none_or(|alarm| deadline < alarm)
         {
             state.alarm = Some(deadline);

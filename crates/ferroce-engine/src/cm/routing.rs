@@ -30,6 +30,8 @@ pub struct Router<P: Platform> {
     next_alias: u16,
     /// The latest requests that were handed on, newest last.
     relayed: VecDeque<Relayed<P>>,
+    /// Blocks that a MAD was for and that nobody has: their owners died before a link was made.
+    absent: Vec<u16>,
 }
 
 /// The process that was last seen to listen for a service.
@@ -53,6 +55,7 @@ impl<P: Platform> Default for Router<P> {
             aliases: VecDeque::new(),
             next_alias: FIRST_ALIAS,
             relayed: VecDeque::new(),
+            absent: Vec::new(),
         }
     }
 }
@@ -81,6 +84,10 @@ impl<P: Platform> Router<P> {
             match self.other_owner(engine, ports, outgoing.recipient, &flow, false)? {
                 Some(owner) => owner,
                 None => {
+                    if let Recipient::Communication(id) = outgoing.recipient {
+                        let block = (id >> 20) as u16;
+                        self.absent.extend((!engine.owns_block(block)).then_some(block));
+                    }
                     let own = engine.block_link(engine.first_block()?)?;
                     (own.ok_or_else(|| error!(EIO, "this process has no link to itself"))?, None)
                 }
@@ -131,6 +138,11 @@ impl<P: Platform> Router<P> {
             self.relayed.push_back(Relayed { source, sender, link });
         }
         true
+    }
+
+    /// The blocks that were found to have no owner since the last call.
+    pub fn take_absent(&mut self) -> Vec<u16> {
+        std::mem::take(&mut self.absent)
     }
 
     /// Returns the aliases of the processes that have ended.

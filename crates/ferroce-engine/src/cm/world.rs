@@ -9,6 +9,7 @@ use ferroce_subnet::{Administrator, Subnet};
 use ferroce_types::cm::PortSpace;
 use ferroce_types::{Instant, Result, Route};
 
+use super::keepalive::Keepalive;
 use super::ports::Ports;
 use super::routing::Router;
 use crate::{Engine, Platform};
@@ -17,6 +18,7 @@ pub struct World<'a, P: Platform> {
     pub engine: &'a Arc<Engine<P>>,
     pub ports: &'a mut Ports<P>,
     pub router: &'a mut Router<P>,
+    pub keepalive: &'a mut Keepalive,
     pub administrator: &'a mut Option<Administrator>,
 }
 
@@ -111,6 +113,10 @@ impl<P: Platform> Environment for World<'_, P> {
         let (subnet, device) = (self.engine.subnet()?, self.engine.device_on(interface)?);
         let start = || Administrator::new(Arc::clone(subnet), self.engine.platform().random());
         self.administrator.get_or_insert_with(start).answer(&device.interface(), mad).ok()
+    }
+
+    fn mark(&mut self) -> u32 {
+        self.keepalive.mark(self.engine.platform())
     }
 
     fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16> {

@@ -59,7 +59,9 @@ impl Scenario {
             (6, Some(id)) if phase == Phase::Requested => {
                 self.advance(end, id.reject(b"no"), Phase::Over);
             }
-            (6, Some(id)) => drop(id.notify(AsyncEventKind::CommunicationEstablished)),
+            (6, Some(id)) if self.ends[end].served > 0 => {
+                drop(id.notify(AsyncEventKind::CommunicationEstablished))
+            }
             (7, _) => self.post_receive(end, true),
             (8 | 9, _) => self.deregister_in_use(end),
             _ => self.modify(end),

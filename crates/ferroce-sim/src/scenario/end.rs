@@ -90,9 +90,10 @@ impl Scattered {
 
     /// What it holds, in the order of its pieces.
     pub fn gather(&self) -> Vec<u8> {
-        let mut bytes = self.memory.buffer.to_vec();
-        bytes.rotate_right(self.cut);
-        bytes
+        self.memory.buffer.with(|bytes| {
+            let (second, first) = bytes.split_at(bytes.len() - self.cut);
+            [first, second].concat()
+        })
     }
 }
 

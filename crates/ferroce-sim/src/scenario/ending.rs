@@ -101,7 +101,9 @@ impl Scenario {
             Phase::Disconnecting => Some("the end of its disconnection"),
             Phase::Established => peer.and_then(|peer| {
                 let has_left = peer.id.is_none() || peer.phase == Phase::Disconnecting;
-                (has_left && end.is_local).then_some("news that its peer has left")
+                // Between hosts a last DREQ may be lost, and only a death is then found out.
+                let is_told = end.is_local || self.programs[peer.process].is_none();
+                (has_left && is_told).then_some("news that its peer has left")
             }),
             Phase::Disconnected | Phase::Over | Phase::Removed => None,
         };

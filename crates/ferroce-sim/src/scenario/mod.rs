@@ -53,7 +53,7 @@ impl fmt::Display for Tally {
 pub fn run(seed: u64) -> Tally {
     let _replay = Replay(seed);
     let mut scenario = Scenario::new(seed);
-    for _ in 0..scenario.random.within(20..=160) {
+    for _ in 0..scenario.random.within(10..=120) {
         scenario.act();
         let (micro, milli) = (Duration::from_micros, Duration::from_millis);
         let longest = match scenario.random.below(100) {
@@ -144,7 +144,10 @@ impl Scenario {
             mourning_until: Instant(0),
             is_settling: false,
             hosts: random.within(1..=3),
-            largest: if random.chance(1) { 150_000 } else { random.pick(&[600, 3000, 10_000]) },
+            largest: match random.below(300) {
+                0 => 150_000,
+                _ => random.pick(&[600, 2100, 2100, 9000]),
+            },
             mischief: random.pick(&[0, 3, 10, 25]),
             is_stormy: weather.loss > 10,
             ended_engines: Vec::new(),

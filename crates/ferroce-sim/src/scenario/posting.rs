@@ -30,7 +30,7 @@ impl Scenario {
             return;
         }
         let length = if too_short { self.random.below(64) } else { ROUTE_HEADER + self.largest };
-        let memory = self.scatter(end, vec![BLANK; length], Access::LOCAL_WRITE);
+        let memory = self.scatter(end, &vec![BLANK; length], Access::LOCAL_WRITE);
         let id = RECEIVE + self.ends[end].receives_posted;
         self.endpoint(end).post_receive(id, &memory.sges()).unwrap();
         self.ends[end].receives_posted += 1;
@@ -58,9 +58,9 @@ impl Scenario {
             !fetches && !forbidden && request.data.len() <= 512 && self.random.chance(30);
         if fetches {
             let blank = vec![BLANK; request.data.len()];
-            request.local = Some(self.scatter(end, blank, Access::LOCAL_WRITE));
+            request.local = Some(self.scatter(end, &blank, Access::LOCAL_WRITE));
         } else if !is_inline {
-            request.local = Some(self.scatter(end, request.data.clone(), Access::empty()));
+            request.local = Some(self.scatter(end, &request.data, Access::empty()));
         }
         if forbidden && kind == Kind::Send {
             request.local.iter().for_each(|local| local.memory.release());
@@ -191,9 +191,9 @@ impl Scenario {
         (memory, remote)
     }
 
-    fn scatter(&mut self, end: usize, mut bytes: Vec<u8>, access: Access) -> Scattered {
+    fn scatter(&mut self, end: usize, bytes: &[u8], access: Access) -> Scattered {
         let cut = self.random.below(bytes.len() + 1);
-        bytes.rotate_left(cut);
+        let bytes = [&bytes[cut..], &bytes[..cut]].concat();
         Scattered { memory: self.endpoint(end).register(bytes, access), cut }
     }
 }

@@ -3,6 +3,7 @@
 mod datagrams;
 mod errors;
 mod guards;
+mod keepalive;
 mod pair;
 mod queues;
 mod recovery;

@@ -1,8 +1,7 @@
 //! Checks work requests and puts them on their queues.
 
 use ferroce_types::{
-    CompletionStatus, QpState, QpType, RemoteAddress, Result, SendFlags, Sge, Tag, bail, ensure,
-    limits,
+    CompletionStatus, QpState, QpType, Result, SendFlags, Sge, Tag, bail, ensure, limits,
 };
 
 use super::QueuePair;
@@ -29,7 +28,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             "the send queue is full, with {most} requests; only a signalled completion frees slots"
         );
         self.requester.slots_used += 1;
-        self.push(request, length, false);
+        self.push(request, length);
         if matches!(state, QpState::Error | QpState::SendQueueError) {
             self.flush_sends(environment);
         }
@@ -62,25 +61,10 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         Ok(())
     }
 
-    /// Queues an empty WRITE that the program never sees, unless other work is testing the peer.
-    pub fn post_keepalive(&mut self) {
-        let idle = self.state() == QpState::ReadyToSend && self.sends.works.is_empty();
-        if idle && self.setup.qp_type == QpType::Rc {
-            let request = SendRequest {
-                id: 0,
-                operation: SendOperation::Write(RemoteAddress::default(), None),
-                flags: SendFlags::empty(),
-                data: SendData::Registered(&[]),
-                target: Target::Peer,
-            };
-            self.push(&request, 0, true);
-        }
-    }
-
     #[inline(always)]
-    fn push(&mut self, request: &SendRequest<'_, A>, length: u32, hidden: bool) {
+    fn push(&mut self, request: &SendRequest<'_, A>, length: u32) {
         let mut flags = request.flags;
-        if self.setup.signal_all && !hidden {
+        if self.setup.signal_all {
             flags |= SendFlags::SIGNALED;
         }
         let atomic =
@@ -104,7 +88,6 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             first_psn,
             end_psn: self.requester.posted,
             failure,
-            hidden,
             data,
         });
     }

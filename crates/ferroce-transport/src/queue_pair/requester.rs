@@ -301,19 +301,17 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let Some(work) = self.sends.pop() else { return };
         let requester = &mut self.requester;
         requester.cursor = requester.cursor.saturating_sub(1);
-        if !work.hidden {
-            requester.unsignalled += 1;
-            if status != CompletionStatus::Success || work.flags.contains(SendFlags::SIGNALED) {
-                requester.slots_used -= std::mem::take(&mut requester.unsignalled);
-                environment.complete_send(Completion {
-                    id: work.id,
-                    status,
-                    opcode: work.operation.completion_opcode(),
-                    length: work.length,
-                    qp_number: self.setup.number,
-                    ..Completion::default()
-                });
-            }
+        requester.unsignalled += 1;
+        if status != CompletionStatus::Success || work.flags.contains(SendFlags::SIGNALED) {
+            requester.slots_used -= std::mem::take(&mut requester.unsignalled);
+            environment.complete_send(Completion {
+                id: work.id,
+                status,
+                opcode: work.operation.completion_opcode(),
+                length: work.length,
+                qp_number: self.setup.number,
+                ..Completion::default()
+            });
         }
         self.report_drained(environment);
     }
