@@ -68,7 +68,7 @@ pub fn look<T>(queue: &EventQueue<Host, T>) -> Result<Attempt<T>> {
 
 /// Whether every signal that can have interrupted this thread has `SA_RESTART`. `poll` does not say
 /// which one did.
-fn handlers_restart() -> bool {
+pub fn handlers_restart() -> bool {
     use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
     const FAULTS: [c_int; 7] = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
     // SAFETY: the calls only read the thread's settings into plain structs.

@@ -10,7 +10,7 @@ mod event;
 mod id;
 mod multicast;
 mod queues;
-mod sockaddr;
+pub mod sockaddr;
 mod waits;
 
 use std::io;

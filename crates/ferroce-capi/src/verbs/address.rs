@@ -47,7 +47,7 @@ fn reply(
             .ok_or_else(|| error!(EINVAL, "grh holds neither an IPv4 nor an IPv6 header"))?;
         let own = header.destination;
         let index = device.port().gid_index(own.into());
-        Ok(GlobalRoute {
+        Result::<_>::Ok(GlobalRoute {
             destination: header.source.into(),
             source_index: index
                 .ok_or_else(|| error!(ENOENT, "{own} is not a GID of {}", device.name()))?,

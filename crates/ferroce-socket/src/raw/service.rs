@@ -1,0 +1,201 @@
+//! The thread that acts for sockets while the program makes no calls.
+//!
+//! It holds the registry's lock while it acts. So once an [`Enrolment`] is dropped, the thread has
+//! let go of the socket, and closing that frees its port at once. Handlers must never drop one.
+
+use std::collections::HashMap;
+use std::os::fd::AsFd;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, Mutex};
+use std::{io, mem, ptr, thread};
+
+use ferroce::Backend;
+use ferroce::cm::{Event, EventChannel, Id};
+use ferroce_host::descriptor::{Descriptor, fork_generation};
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll;
+
+use super::{Error, Result, lock};
+
+/// What a source may do in one turn, before the others and the program get theirs.
+pub const TURN: usize = 32;
+
+/// A descriptor, and what to do when it is readable.
+pub trait Source: AsFd + Send + Sync {
+    fn handle_input(&self, registry: &mut Registry);
+}
+
+/// What takes the events of the ids that have its token.
+pub trait Handler: Send + Sync {
+    fn handle_event(self: Arc<Self>, event: Event, registry: &mut Registry);
+}
+
+/// All that the thread serves, by token.
+#[derive(Default)]
+pub struct Registry {
+    last_token: usize,
+    sources: HashMap<usize, Arc<dyn Source>>,
+    handlers: HashMap<usize, Arc<dyn Handler>>,
+}
+
+pub struct Service {
+    epoll: Descriptor,
+    registry: Mutex<Registry>,
+}
+
+/// Keeps a source or a handler in the registry.
+pub struct Enrolment {
+    service: Arc<Service>,
+    token: usize,
+}
+
+/// An event channel that the thread reads. A listener shares its own with its connections.
+pub struct Line {
+    enrolment: Enrolment,
+    pub channel: EventChannel,
+}
+
+impl Registry {
+    /// Gives `id` a new token, whose events go to `handler`.
+    pub fn route(&mut self, id: &Id, handler: Arc<dyn Handler>) {
+        self.last_token += 1;
+        id.set_token(self.last_token);
+        self.reroute(id, handler);
+    }
+
+    pub fn reroute(&mut self, id: &Id, handler: Arc<dyn Handler>) {
+        self.handlers.insert(id.token(), handler);
+    }
+
+    pub fn forget(&mut self, id: &Id) {
+        self.handlers.remove(&id.token());
+    }
+}
+
+impl Service {
+    /// This process's, which the first call starts.
+    fn running() -> Result<Arc<Self>> {
+        /// A forked child takes the next, since a thread of its parent may have held this lock.
+        static SERVICES: [Mutex<Option<Arc<Service>>>; 64] = [const { Mutex::new(None) }; _];
+        let mut slot = lock(&SERVICES[fork_generation() as usize % SERVICES.len()]);
+        if let Some(service) = slot.as_ref().filter(|service| !service.epoll.is_inherited()) {
+            return Ok(service.clone());
+        }
+        let failed = |error: io::Error| Error::system("starting the thread for sockets", error);
+        let epoll = Descriptor::open(|| epoll::create(epoll::CreateFlags::CLOEXEC));
+        let epoll = epoll.map_err(|error| failed(error.into()))?;
+        let service = Arc::new(Self { epoll, registry: Mutex::default() });
+        let theirs = service.clone();
+        let builder = thread::Builder::new().name("ferroce-socket".into());
+        without_signals(|| builder.spawn(move || theirs.run())).map_err(failed)?;
+        Ok(slot.insert(service).clone())
+    }
+
+    fn watch(self: &Arc<Self>, source: Arc<dyn Source>) -> Result<Enrolment> {
+        let mut registry = lock(&self.registry);
+        registry.last_token += 1;
+        let token = registry.last_token;
+        let data = epoll::EventData::new_u64(token as u64);
+        epoll::add(&self.epoll, source.as_fd(), data, epoll::EventFlags::IN)
+            .map_err(|error| Error::system("watching a socket", error))?;
+        registry.sources.insert(token, source);
+        Ok(Enrolment { service: self.clone(), token })
+    }
+
+    fn run(&self) {
+        let mut events = Vec::with_capacity(64);
+        loop {
+            match epoll::wait(&self.epoll, spare_capacity(&mut events), None) {
+                Ok(_) | Err(rustix::io::Errno::INTR) => {}
+                Err(error) => return tracing::error!("sockets can no longer connect: {error}"),
+            }
+            for event in events.drain(..) {
+                let mut registry = lock(&self.registry);
+                if let Some(source) = registry.sources.get(&(event.data.u64() as usize)).cloned() {
+                    // The panic has been reported, and the other sockets still need the thread.
+                    let _ = panic::catch_unwind(AssertUnwindSafe(|| {
+                        source.handle_input(&mut registry)
+                    }));
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Enrolment {
+    fn drop(&mut self) {
+        if self.service.epoll.is_inherited() {
+            return;
+        }
+        let mut registry = lock(&self.service.registry);
+        let removed = (registry.handlers.remove(&self.token), registry.sources.remove(&self.token));
+        drop(registry);
+        if let Some(source) = removed.1 {
+            let _ = epoll::delete(&self.service.epoll, source.as_fd());
+        }
+    }
+}
+
+impl Line {
+    pub fn new(backend: &Backend) -> Result<Self> {
+        let channel = EventChannel::new(backend)?;
+        Ok(Self { enrolment: Service::running()?.watch(Arc::new(channel.clone()))?, channel })
+    }
+
+    /// Whether this is a forked child's copy, whose locks may never be released.
+    pub fn is_inherited(&self) -> bool {
+        self.enrolment.service.epoll.is_inherited()
+    }
+
+    pub fn watch(&self, source: Arc<dyn Source>) -> Result<Enrolment> {
+        self.enrolment.service.watch(source)
+    }
+
+    /// Has `handler` take the events of the ids that are given the enrolment's token.
+    pub fn enrol(&self, handler: Arc<dyn Handler>) -> Enrolment {
+        let mut registry = lock(&self.enrolment.service.registry);
+        registry.last_token += 1;
+        let token = registry.last_token;
+        registry.handlers.insert(token, handler);
+        Enrolment { service: self.enrolment.service.clone(), token }
+    }
+
+    /// Takes over the route of an id from the handler that made it.
+    pub fn adopt(&self, id: &Id) -> Enrolment {
+        Enrolment { service: self.enrolment.service.clone(), token: id.token() }
+    }
+}
+
+impl Enrolment {
+    pub fn token(&self) -> usize {
+        self.token
+    }
+}
+
+impl Source for EventChannel {
+    fn handle_input(&self, registry: &mut Registry) {
+        for _ in 0..TURN {
+            let event = match self.poll() {
+                Ok(Some(event)) => event,
+                Ok(None) => return,
+                Err(error) => return tracing::warn!("a socket has lost an event: {error}"),
+            };
+            if let Some(handler) = registry.handlers.get(&event.id.token()).cloned() {
+                handler.handle_event(event, registry);
+            }
+        }
+    }
+}
+
+/// A thread that `start` makes takes none of the program's signals.
+fn without_signals<T>(start: impl FnOnce() -> T) -> T {
+    // SAFETY: the sets are plain data, and only this thread's mask changes.
+    unsafe {
+        let (mut all, mut before): (libc::sigset_t, libc::sigset_t) = mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let started = start();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        started
+    }
+}
