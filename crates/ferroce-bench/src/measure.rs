@@ -104,6 +104,19 @@ pub fn cmtime(place: Place, connections: u32) -> f64 {
     f64::from(connections) / milliseconds * 1e3
 }
 
+/// GB/s, and the one-way time of a transfer in µs. With `-T s` it uses the kernel's TCP.
+pub fn rstream(options: &str) -> (f64, f64) {
+    let host = Host::new();
+    let job = |flag| host.rdma(format!("rstream {flag} {} {options}", host.ipv4()));
+    let listener = job("-b").serve();
+    let printed = job("-s").succeeds().stdout;
+    listener.succeeds();
+    match printed.split_whitespace().collect::<Vec<_>>()[..] {
+        [.., gigabits, microseconds] => (number(gigabits) / 8.0, number(microseconds)),
+        _ => panic!("no table in:\n{printed}"),
+    }
+}
+
 /// A column of `ucx_perftest`, over shared memory and cross-memory attach.
 pub fn ucx(test: &str, size: u32, iterations: u32, column: &str) -> f64 {
     let host = Host::new();

@@ -3,7 +3,7 @@
 use crate::echo;
 use crate::measure::Place::{Guest, GuestKernel, Link, OneHost};
 use crate::measure::{
-    bandwidth, cmtime, latency, limit, message_rate, rping, scale, start_up, ucx,
+    bandwidth, cmtime, latency, limit, message_rate, rping, rstream, scale, start_up, ucx,
 };
 use crate::row::{Row, Unit};
 
@@ -42,6 +42,10 @@ fn one_host() -> Vec<Row> {
         Row::new("host-rping", "One host: verified rounds of rping, which sleeps on events", A_SECOND, || rping(OneHost, 5000)),
         Row::new("host-connections", "One host: cmtime, 10,000 connections", A_SECOND, || cmtime(OneHost, 10_000))
             .beside("TCP", || limit(OneHost, "tcp_connect")).goal(3.0),
+        Row::new("host-rstream-latency", "One host: rstream, 64 B", MICROSECONDS, || rstream("-S 64 -C 1 -I 300000").1)
+            .beside("rstream on TCP", || rstream("-S 64 -C 1 -I 100000 -T s").1).goal(1.0),
+        Row::new("host-rstream-bandwidth", "One host: rstream, 1 MiB", GIGABYTES_A_SECOND, || rstream("-S 1048576 -C 2000 -I 1").0)
+            .beside("rstream on TCP", || rstream("-S 1048576 -C 2000 -I 1 -T s").0).goal(1.0),
     ]
 }
 
