@@ -27,10 +27,10 @@ unsafe extern "C-unwind" fn rpoll(
     let entries = call::run(|| {
         ensure!(count == 0 || !entries.is_null(), EFAULT, "the list is null");
         ensure!(c_int::try_from(count).is_ok(), EINVAL, "no process has {count} descriptors");
-        // SAFETY: the caller's promise.
         Ok(if count == 0 {
             &mut []
         } else {
+            // SAFETY: the caller's promise.
             unsafe { slice::from_raw_parts_mut(entries, count as _) }
         })
     });
@@ -92,11 +92,12 @@ pub fn scan(entries: &mut [pollfd], watch: &mut Watch<'_>) -> Result<()> {
             }
         };
     }
+    if ordinary.is_empty() {
+        return Ok(());
+    }
     let now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the list and the timeout outlive the call.
-    if !ordinary.is_empty()
-        && unsafe { libc::ppoll(ordinary.as_mut_ptr(), ordinary.len() as _, &now, ptr::null()) } < 0
-    {
+    if unsafe { libc::ppoll(ordinary.as_mut_ptr(), ordinary.len() as _, &now, ptr::null()) } < 0 {
         return Err(Error::system("polling ordinary descriptors", io::Error::last_os_error()));
     }
     for (entry, place) in ordinary.into_iter().zip(places) {

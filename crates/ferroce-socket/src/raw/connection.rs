@@ -261,6 +261,7 @@ impl Shared {
             (Phase::Greeting(queues, peer), Ok(EventKind::Established(reply))) => {
                 let peer = peer.map_or_else(|| Hello::parse(reply.private_data()), Ok);
                 let peer = peer.inspect_err(|_| drop(id.disconnect()))?;
+                tracing::debug!("a stream is open, on queue pair {}", queues.queue_pair.number());
                 Phase::Open(Session::new(queues, peer, self.waiters.clone()))
             }
             (phase, Ok(_)) => phase,

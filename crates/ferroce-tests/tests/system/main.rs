@@ -8,5 +8,7 @@ mod ecosystem;
 mod first_steps;
 mod harness;
 mod programs;
+mod rsockets;
+mod sockets;
 mod tools;
 mod wire;
