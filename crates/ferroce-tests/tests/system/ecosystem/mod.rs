@@ -1,6 +1,7 @@
 //! The wider ecosystem, unmodified. `docs/compatibility.md` lists what these tests show.
 
 mod conda;
+mod iser;
 mod loading;
 mod mpi;
 mod programs;
