@@ -151,15 +151,17 @@ static double udp_gso(void)
 	MUST(!setsockopt(here, SOL_UDP, UDP_SEGMENT, &packet, length));
 	MUST(!setsockopt(there, SOL_UDP, UDP_GRO, &on, length));
 	int window = room > 4 * MIB ? 16 : 2;
-	CHILD(REPEAT(30000) { poll_for(there); *pong = i; });
+	CHILD(while (!*ping) *pong += recv(there, sink, CHUNK, MSG_DONTWAIT) == batch);
 	double start = now();
-	REPEAT(30000) {
-		while (i - *pong > window)
-			;
-		send_to(here, batch, &far);
+	for (int sent = 0; now() < start + 1;) {
+		if (sent - *pong < window) {
+			send_to(here, batch, &far);
+			sent++;
+		}
 	}
-	wait(NULL);
-	return gigabytes_a_second(start, 30000.0 * batch);
+	*ping = 1;
+	MUST(*pong > window);
+	return gigabytes_a_second(start, (double)*pong * batch);
 }
 
 static const struct { const char *name; double (*measure)(void); } figures[] = {
