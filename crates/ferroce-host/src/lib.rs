@@ -24,6 +24,8 @@ pub mod udp;
 pub use host::{Claim, Host};
 pub use link::{HostLink, HostOutlet};
 pub use link_layer::{read_subnet, subnet_from_env};
+#[cfg(fuzzing)]
+pub use local::fuzz::ring as fuzz_ring;
 pub use logging::init_logging;
 pub use region::Region;
 pub use registry::{engine, engine_on};

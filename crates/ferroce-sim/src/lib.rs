@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod endpoint;
+pub mod fuzz;
 mod link;
 mod local;
 mod memory;

@@ -77,7 +77,7 @@ impl Simulation {
     }
 
     /// Shows each packet between hosts to `passes`, and drops it if that says no.
-    pub fn set_filter(&mut self, passes: impl FnMut(&Header) -> bool + Send + 'static) {
+    pub fn set_filter(&mut self, passes: impl FnMut(&Header, &[u8]) -> bool + Send + 'static) {
         lock(&self.world).filter = Some(Box::new(passes));
     }
 

@@ -12,7 +12,7 @@ use crate::world::{Event, World, address};
 const SOURCE_PORT: u16 = 49152;
 
 /// Sees each packet that is sent, and says whether it may pass.
-pub type Filter = Box<dyn FnMut(&Header) -> bool + Send>;
+pub type Filter = Box<dyn FnMut(&Header, &[u8]) -> bool + Send>;
 
 /// What the network does to packets. Each chance is a percentage.
 #[derive(Clone, Copy, Debug)]
@@ -77,7 +77,7 @@ impl World {
     pub fn emit(&mut self, process: usize, flow: &Flow, header: &Header, payload: &[u8]) {
         let from = self.processes[process].host;
         if self.processes[process].is_dead
-            || self.filter.as_mut().is_some_and(|passes| !passes(header))
+            || self.filter.as_mut().is_some_and(|passes| !passes(header, payload))
             || !self.is_reachable(from)
         {
             return;

@@ -5,6 +5,8 @@
 //! *lent*: the ring carries its address, and the receiver pulls it with one `process_vm_readv`.
 //! Nothing that the peer writes into shared memory is trusted.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod handshake;
 mod inbound;
 mod loan;

@@ -38,7 +38,7 @@ pub fn list(socket: &mut Socket) -> io::Result<Vec<Interface>> {
     Ok(interfaces)
 }
 
-fn read_link(body: &[u8]) -> Option<Interface> {
+pub(super) fn read_link(body: &[u8]) -> Option<Interface> {
     let (fixed, rest) = body.split_at_checked(LINK_LENGTH)?;
     let flags = word(fixed, 8)? as i32;
     let name = attribute(rest, libc::IFLA_IFNAME)?.split(|&byte| byte == 0).next()?;
@@ -56,7 +56,7 @@ fn read_link(body: &[u8]) -> Option<Interface> {
     })
 }
 
-fn read_address(body: &[u8]) -> Option<(u32, IpAddr, u8)> {
+pub(super) fn read_address(body: &[u8]) -> Option<(u32, IpAddr, u8)> {
     let (fixed @ [family, prefix_length, flags, ..], rest) =
         body.split_first_chunk::<ADDRESS_LENGTH>()?;
     let unusable = u32::from(*flags) & (libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED) != 0;
@@ -69,7 +69,7 @@ fn read_address(body: &[u8]) -> Option<(u32, IpAddr, u8)> {
 }
 
 /// The interfaces that it leaves through, if this is a default route of the main table.
-fn read_default_route(body: &[u8]) -> Option<Vec<u32>> {
+pub(super) fn read_default_route(body: &[u8]) -> Option<Vec<u32>> {
     let (&[family, prefix_length, _, _, table, _, _, kind, ..], rest) =
         body.split_first_chunk::<ROUTE_LENGTH>()?;
     if !is_ip(family) || (prefix_length, table, kind) != (0, libc::RT_TABLE_MAIN, libc::RTN_UNICAST)

@@ -135,3 +135,12 @@ impl Network {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
+
+/// Gives `bytes` to the parsers of the kernel's messages: the body of a fuzz target.
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(bytes: &[u8]) {
+    for body in message::messages(bytes).map(|message| message.body).chain([bytes]) {
+        _ = (interfaces::read_link(body), interfaces::read_address(body));
+        _ = (interfaces::read_default_route(body), route::read_reply(body));
+    }
+}

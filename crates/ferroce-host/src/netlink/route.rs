@@ -25,7 +25,7 @@ pub struct Query {
     pub interface: u32,
 }
 
-struct Reply {
+pub(super) struct Reply {
     local: bool,
     interface: Option<u32>,
     source: Option<IpAddr>,
@@ -77,7 +77,7 @@ impl Query {
     }
 }
 
-fn read_reply(body: &[u8]) -> Option<Reply> {
+pub(super) fn read_reply(body: &[u8]) -> Option<Reply> {
     let (&[.., kind, _, _, _, _], rest) = body.split_first_chunk::<ROUTE_LENGTH>()?;
     let metrics = attribute(rest, libc::RTA_METRICS).unwrap_or_default();
     let hop_limit = attribute(metrics, METRIC_HOP_LIMIT).and_then(|value| word(value, 0));

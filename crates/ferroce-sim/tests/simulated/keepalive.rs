@@ -33,7 +33,7 @@ impl Connected {
         let (mut simulation, processes) = two_processes(Way::Wire);
         let packets = Arc::new(AtomicUsize::new(0));
         let counter = Arc::clone(&packets);
-        simulation.set_filter(move |_| counter.fetch_add(1, Relaxed) < usize::MAX);
+        simulation.set_filter(move |_, _| counter.fetch_add(1, Relaxed) < usize::MAX);
         let channels = processes.each_ref().map(|process| Channel::new(&process.engine).unwrap());
         let mut this = Self { simulation, processes, channels, packets };
         let listener = this.id(1);

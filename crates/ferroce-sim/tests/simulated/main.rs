@@ -5,6 +5,7 @@ mod errors;
 mod guards;
 mod keepalive;
 mod pair;
+mod properties;
 mod queues;
 mod recovery;
 mod seeds;

@@ -93,7 +93,7 @@ impl Pair {
     ) -> Arc<Mutex<Vec<Header>>> {
         let seen = Arc::new(Mutex::new(Vec::new()));
         let shared = Arc::clone(&seen);
-        self.simulation.set_filter(move |header| {
+        self.simulation.set_filter(move |header, _| {
             let mut seen = shared.lock().unwrap();
             seen.push(*header);
             !lost(seen.len() - 1)

@@ -5,6 +5,7 @@ mod connection_manager;
 mod data_path;
 mod differential;
 mod ecosystem;
+mod faults;
 mod first_steps;
 mod harness;
 mod programs;

@@ -1,0 +1,7 @@
+//! The bodies of fuzz targets. Any input is allowed, and a broken rule is a panic.
+
+mod packets;
+mod parsers;
+
+pub use packets::packets;
+pub use parsers::parsers;

@@ -1,0 +1,6 @@
+//! The contents of a local link's shared memory.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    ferroce_host::fuzz_ring(bytes);
+});
