@@ -93,7 +93,9 @@ impl Scenario {
                 assert_eq!(endpoint.qp.query().unwrap(), before, "a refused change had an effect");
             }
             1 if endpoint.shared_queue.is_none() => {
-                endpoint.move_to(QpState::Reset).unwrap();
+                // A reset discards the completions that have not been polled.
+                self.poll(end);
+                self.endpoint(end).move_to(QpState::Reset).unwrap();
                 self.forget_work(end);
             }
             _ => endpoint.move_to(QpState::Error).unwrap(),
