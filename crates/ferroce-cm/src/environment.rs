@@ -61,6 +61,10 @@ pub trait Environment {
     /// if that is known, so that [`handle_peer_death`](crate::Manager::handle_peer_death) ends the
     /// wait for its answer.
     fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16>;
+    /// Fails if the MAD just sent was lost because this process lacks descriptors or memory.
+    fn check_sent(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// The InfiniBand subnet that the ports are on. `None` for RoCE, which needs nothing below.
     fn subnet(&self) -> Option<&Subnet> {

@@ -97,8 +97,22 @@ impl Connections {
         let message = Message::Request(request);
         connection.service = Recipient::of(&message);
         self.all.insert(local_id, Box::new(connection));
-        self.send_reliably(environment, local_id, message, offer.ece.options);
-        Ok(local_id)
+        self.send_first(environment, local_id, message, offer.ece.options)
+    }
+
+    /// Sends a new connection's request. If it cannot even leave, the program is told at once.
+    pub(super) fn send_first(
+        &mut self,
+        environment: &mut dyn Environment,
+        local_id: u32,
+        message: Message,
+        modifier: u32,
+    ) -> Result<u32> {
+        self.send_reliably(environment, local_id, message, modifier);
+        environment.check_sent().map(|()| local_id).inspect_err(|_| {
+            self.close(local_id);
+            self.all.remove(&local_id);
+        })
     }
 
     /// Deals with a REQ that repeats an earlier one, or whose queue pair is still connected.

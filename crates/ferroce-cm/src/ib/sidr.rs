@@ -22,8 +22,7 @@ impl Connections {
         let mut connection = proposal.connection(request_id, State::LookupSent);
         connection.service = Recipient::of(&message);
         self.all.insert(request_id, Box::new(connection));
-        self.send_reliably(environment, request_id, message, 0);
-        Ok(request_id)
+        self.send_first(environment, request_id, message, 0)
     }
 
     /// The way to the service that was looked up.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferroce_cm::{Outgoing, Recipient};
-use ferroce_types::{Instant, Result, error};
+use ferroce_types::{Error, Instant, Result, error};
 use rustc_hash::FxHashMap;
 
 use super::names::{self, Service};
@@ -32,6 +32,8 @@ pub struct Router<P: Platform> {
     relayed: VecDeque<Relayed<P>>,
     /// Blocks that a MAD was for and that nobody has: their owners died before a link was made.
     absent: Vec<u16>,
+    /// What the process lacked to send the last MAD.
+    pub shortage: Option<Error>,
 }
 
 /// The process that was last seen to listen for a service.
@@ -56,6 +58,7 @@ impl<P: Platform> Default for Router<P> {
             next_alias: FIRST_ALIAS,
             relayed: VecDeque::new(),
             absent: Vec::new(),
+            shortage: None,
         }
     }
 }

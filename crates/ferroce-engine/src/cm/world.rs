@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ferroce_cm::{Binding, BindingMode, Environment, Outgoing};
 use ferroce_subnet::{Administrator, Subnet};
 use ferroce_types::cm::PortSpace;
-use ferroce_types::{Instant, Result, Route};
+use ferroce_types::{Errno, Instant, Result, Route};
 
 use super::keepalive::Keepalive;
 use super::ports::Ports;
@@ -120,9 +120,16 @@ impl<P: Platform> Environment for World<'_, P> {
     }
 
     fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16> {
+        self.router.shortage = None;
         self.router.send(self.engine, self.ports, outgoing).unwrap_or_else(|error| {
             tracing::warn!("lost a MAD to {}: {error}", outgoing.envelope.destination);
+            let is_shortage = matches!(error.errno(), Errno::EMFILE | Errno::ENOMEM);
+            self.router.shortage = is_shortage.then_some(error);
             None
         })
+    }
+
+    fn check_sent(&mut self) -> Result<()> {
+        self.router.shortage.take().map_or(Ok(()), Err)
     }
 }
