@@ -4,11 +4,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use ferroce::cm::{
-    EventChannel, EventKind, IbAddress, Id, Membership, Offer, PeerOffer, PortSpace,
+    EventChannel, EventKind, IbAddress, Id, Membership, Offer, PathRecord, PeerOffer, PortSpace,
 };
 use ferroce::verbs::{
-    Access, CompletionQueue, CompletionStatus, Destination, Gid, QpOptions, QpState, QpType,
-    QueuePair, ROUTE_HEADER, SendRequest,
+    Access, AsyncEventKind, CompletionQueue, CompletionStatus, Destination, Gid, Mtu, QpOptions,
+    QpState, QpType, QueuePair, ROUTE_HEADER, SendRequest,
 };
 use ferroce::{Address, Backend, BackendKind, ErrorKind, Result, SharedMemory};
 
@@ -140,10 +140,12 @@ fn a_program_drives_its_own_queue_pairs() {
         let EventKind::ConnectResponse(reply) = client.next()? else { panic!("not a response") };
         assert!(reply.private_data().starts_with(b"yes\0"));
         drive(&client, &ours)?;
-        client.id.establish()?;
-        assert!(matches!(server.next()?, EventKind::Established(_)));
+        // The message overtakes the handshake's last one, and so stands in for it.
         ours.post_send(SendRequest::send(b"driven"))?;
         assert_eq!(&arrivals.wait(PATIENCE)?.into_buffer().unwrap()[..], b"driven");
+        server.id.notify(AsyncEventKind::CommunicationEstablished)?;
+        assert!(matches!(server.next()?, EventKind::Established(_)));
+        client.id.establish()?;
         Ok(())
     });
 }
@@ -194,6 +196,20 @@ fn options_reach_the_port_table_and_the_path() {
         one.next()?;
         let path = one.id.paths()?[0];
         assert_eq!((path.traffic_class, path.packet_lifetime), (0x20, 11));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_path_of_the_callers_stands_in_for_route_resolution() {
+    on_device(|ip| {
+        let ((listener, routed), end) = (End::routed(ip)?, End::new(PortSpace::Tcp)?);
+        let path = PathRecord { mtu: Mtu::Bytes512, flow_label: 0x1_2345, ..routed.id.paths()?[0] };
+        end.id.resolve_address(None, listener.id.local_address()?, TIMEOUT)?;
+        end.next()?;
+        end.id.set_path(&path)?;
+        assert!(matches!(end.next()?, EventKind::RouteResolved));
+        assert_eq!(end.id.paths()?, [path]);
         Ok(())
     });
 }
