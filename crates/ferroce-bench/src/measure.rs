@@ -10,7 +10,10 @@ pub enum Place {
     OneHost,
     /// Two namespaces, on a veth pair with this MTU.
     Link(u32),
-    /// Both ends in the guest, on ferroce.
+    /// As `OneHost` and `Link`, with the InfiniBand link layer.
+OneHostIb,
+LinkIb(u32),
+/// Both ends in the guest, on ferroce.
     Guest,
     /// Both ends in the guest, on Soft-RoCE.
     GuestKernel,
@@ -20,11 +23,11 @@ impl Place {
     /// Calls `work` with the server's host and the client's.
     fn with_hosts<T>(self, work: impl FnOnce(&Host, &Host) -> T) -> T {
         match self {
-            Self::OneHost => {
+            Self::OneHost | Self::OneHostIb => {
                 let host = Host::new();
                 work(&host, &host)
             }
-            Self::Link(mtu) => {
+            Self::Link(mtu) | Self::LinkIb(mtu) => {
                 let (server, client) = Host::pair(mtu);
                 work(&server, &client)
             }
@@ -39,6 +42,7 @@ impl Place {
     fn job<'a>(self, host: &'a Host, line: &str) -> Job<'a> {
         match self {
             Self::GuestKernel => host.user(line),
+Self::OneHostIb | Self::LinkIb(_) => host.ferroce(format!("run --link infiniband -- {line}")),
             _ => host.ferroce(format!("run -- {line}")),
         }
     }

@@ -91,7 +91,7 @@ pub fn compile_c(source: &Path) -> String {
             Command::new("cc")
                 .args(["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"])
                 .args(sources)
-                .args(["-Wl,--as-needed", "-lrdmacm", "-libverbs", "-o"])
+                .args(["-Wl,--as-needed", "-lrdmacm", "-libverbs", "-libumad", "-o"])
                 .arg(&program),
         );
         fs::set_permissions(&program, Permissions::from_mode(0o755)).unwrap();

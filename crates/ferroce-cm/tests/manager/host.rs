@@ -5,9 +5,10 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use ferroce_cm::{Binding, BindingMode, Device, Envelope, Environment, Outgoing, Recipient};
+use ferroce_subnet::{Administrator, Subnet};
 use ferroce_types::cm::PortSpace;
 use ferroce_types::{
-    GidEntry, Instant, LinkLayer, Mtu, Port, PortState, Result, Route, bail, ensure,
+    GidEntry, Instant, Interface, LinkLayer, Mtu, Port, PortState, Result, Route, bail, ensure,
 };
 
 pub const LOOPBACK: u32 = 1;
@@ -39,6 +40,10 @@ pub struct Host {
     /// The block of the process that takes local requests.
     pub local_server: Option<u16>,
     pub outbox: Vec<Packet>,
+    pub subnet: Option<Arc<Subnet>>,
+    /// Without one, questions are not answered.
+    pub administrator: Option<Administrator>,
+    pub questions: Vec<[u8; 256]>,
 }
 
 impl Host {
@@ -85,7 +90,16 @@ impl Host {
             port_blocks: Vec::new(),
             local_server: None,
             outbox: Vec::new(),
+            subnet: None,
+            administrator: None,
+            questions: Vec::new(),
         }
+    }
+
+    pub fn interface(&self, index: u32) -> Interface {
+        let own = self.addresses.iter().filter(|(_, interface)| *interface == index);
+        let addresses = own.map(|&(address, _)| (address, 24)).collect();
+        Interface { index, addresses, mtu: 9000, running: true, ..Interface::default() }
     }
 }
 
@@ -176,6 +190,20 @@ impl Environment for Host {
     fn has_listener(&mut self, space: PortSpace, port: u16, _interface: u32) -> bool {
         let wanted = (space, port, BindingMode::Listening);
         self.foreign.iter().any(|other| (other.space, other.address.port(), other.mode) == wanted)
+    }
+
+    fn subnet(&self) -> Option<&Subnet> {
+        self.subnet.as_deref()
+    }
+
+    fn interfaces(&self) -> Vec<u32> {
+        vec![ETHERNET, LOOPBACK]
+    }
+
+    fn ask_administrator(&mut self, interface: u32, mad: &[u8; 256]) -> Option<[u8; 256]> {
+        self.questions.push(*mad);
+        let asker = self.interface(interface);
+        Some(self.administrator.as_mut()?.answer(&asker, mad).unwrap())
     }
 
     fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16> {

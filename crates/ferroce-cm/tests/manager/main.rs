@@ -6,6 +6,7 @@ mod drafts;
 mod faults;
 mod handshake;
 mod host;
+mod infiniband;
 mod listeners;
 mod scale;
 mod teardown;

@@ -8,6 +8,7 @@ mod ecosystem;
 mod faults;
 mod first_steps;
 mod harness;
+mod infiniband;
 mod programs;
 mod rsockets;
 mod sockets;
