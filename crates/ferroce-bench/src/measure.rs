@@ -11,9 +11,9 @@ pub enum Place {
     /// Two namespaces, on a veth pair with this MTU.
     Link(u32),
     /// As `OneHost` and `Link`, with the InfiniBand link layer.
-OneHostIb,
-LinkIb(u32),
-/// Both ends in the guest, on ferroce.
+    OneHostIb,
+    LinkIb(u32),
+    /// Both ends in the guest, on ferroce.
     Guest,
     /// Both ends in the guest, on Soft-RoCE.
     GuestKernel,
@@ -42,7 +42,9 @@ impl Place {
     fn job<'a>(self, host: &'a Host, line: &str) -> Job<'a> {
         match self {
             Self::GuestKernel => host.user(line),
-Self::OneHostIb | Self::LinkIb(_) => host.ferroce(format!("run --link infiniband -- {line}")),
+            Self::OneHostIb | Self::LinkIb(_) => {
+                host.ferroce(format!("run --link infiniband -- {line}"))
+            }
             _ => host.ferroce(format!("run -- {line}")),
         }
     }

@@ -1,7 +1,7 @@
 //! The rows. To add one, give it a function that takes a sample in a second or two.
 
 use crate::echo;
-use crate::measure::Place::{Guest, GuestKernel, Link, OneHost};
+use crate::measure::Place::{Guest, GuestKernel, Link, LinkIb, OneHost, OneHostIb};
 use crate::measure::{
     bandwidth, cmtime, latency, limit, message_rate, rping, rstream, scale, start_up, ucx,
 };
@@ -19,7 +19,10 @@ const LARGE: u32 = 1 << 20;
 const MEDIUM: u32 = 64 << 10;
 
 pub fn all() -> Vec<Row> {
-    [one_host(), two_hosts(), from_rust(), in_the_guest(), growth()].into_iter().flatten().collect()
+    [one_host(), two_hosts(), from_rust(), infiniband(), in_the_guest(), growth()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 #[rustfmt::skip]
@@ -75,6 +78,24 @@ fn from_rust() -> Vec<Row> {
             .beside("tokio's TCP", || echo::latency("tcp", 30_000)).goal(1.0),
         Row::new("rust-tokio-throughput", "One host: tokio Connection, 64 KiB echo, pipelined", GIGABYTES_A_SECOND, || echo::throughput("tokio", MEDIUM, 30_000))
             .beside("tokio's TCP", || echo::throughput("tcp", MEDIUM, 30_000)).goal(1.0),
+    ]
+}
+
+#[rustfmt::skip]
+fn infiniband() -> Vec<Row> {
+    vec![
+        Row::new("ib-host-send-latency", "InfiniBand, one host: ib_send_lat, 8 B", MICROSECONDS, || latency(OneHostIb, "send", 500_000))
+            .beside("RoCE", || latency(OneHost, "send", 500_000)).goal(1.1),
+        Row::new("ib-host-write-bandwidth", "InfiniBand, one host: ib_write_bw, 1 MiB", GIGABYTES_A_SECOND, || bandwidth(OneHostIb, "write", LARGE, 5000))
+            .beside("RoCE", || bandwidth(OneHost, "write", LARGE, 5000)).goal(0.9),
+        Row::new("ib-host-connections", "InfiniBand, one host: cmtime, 10,000 connections", A_SECOND, || cmtime(OneHostIb, 10_000))
+            .beside("RoCE", || cmtime(OneHost, 10_000)).goal(0.9),
+        Row::new("ib-link-send-latency", "InfiniBand, two hosts: ib_send_lat, 8 B", MICROSECONDS, || latency(LinkIb(1500), "send", 50_000))
+            .beside("RoCE", || latency(Link(1500), "send", 50_000)).goal(1.1),
+        Row::new("ib-link-write-9000", "InfiniBand, two hosts, MTU 9000: ib_write_bw, 64 KiB", GIGABYTES_A_SECOND, || bandwidth(LinkIb(9000), "write", MEDIUM, 30_000))
+            .beside("RoCE", || bandwidth(Link(9000), "write", MEDIUM, 30_000)).goal(0.9),
+        Row::new("ib-link-connections", "InfiniBand, two hosts: cmtime, 10,000 connections", A_SECOND, || cmtime(LinkIb(1500), 10_000))
+            .beside("RoCE", || cmtime(Link(1500), 10_000)).goal(0.9),
     ]
 }
 

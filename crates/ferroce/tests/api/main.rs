@@ -3,4 +3,5 @@
 mod allocation;
 mod back_ends;
 mod examples;
+mod infiniband;
 mod suite;
