@@ -52,6 +52,7 @@ fn the_way_a_file_was_saved_changes_nothing() {
         VERSION_1.replace("0xabcdef", "0XABCDEF").replace("0x00ab", "0x80AB").into(),
         VERSION_1.replace("db8", "DB8").replace("0x2f", r#""0x2F""#).into(),
         VERSION_1.replace("version = 1", "").into(),
+        VERSION_1.replace(" = ", "\u{a0}=\u{a0}").into(),
         wide,
     ] {
         assert_eq!(Subnet::parse(&variant), clean);

@@ -45,7 +45,7 @@ static struct ibv_wc completion(struct rdma_cm_id *id, bool sending)
 }
 
 // An empty message ends the stream.
-static uint64_t send_all(struct rdma_cm_id *id, struct ibv_mr *region)
+static uint64_t send_all(struct rdma_cm_id *id, struct ibv_mr *region, bool forcing)
 {
 	uint64_t sent = 0, done = 0, last = UINT64_MAX;
 	while (done <= last) {
@@ -57,8 +57,11 @@ static uint64_t send_all(struct rdma_cm_id *id, struct ibv_mr *region)
 			CHECK(rdma_post_send(id, NULL, words, length, region, IBV_SEND_SIGNALED));
 		}
 		completion(id, true);
-		if (++done == MESSAGES_ON_EACH_PATH)
+		if (++done == MESSAGES_ON_EACH_PATH) {
+			struct ibv_qp_attr moved = { .path_mig_state = IBV_MIG_MIGRATED };
+			CHECK(forcing && ibv_modify_qp(id->qp, &moved, IBV_QP_PATH_MIG_STATE));
 			puts("flowing");
+		}
 		if (has_migrated(id))
 			last = sent + MESSAGES_ON_EACH_PATH;
 	}
@@ -85,9 +88,9 @@ static uint64_t receive_all(struct rdma_cm_id *id, struct ibv_mr *region)
 int main(int argc, char **argv)
 {
 	if (argc != 3)
-		errx(2, "usage: migration send|receive ADDRESS");
+		errx(2, "usage: migration send|force|receive ADDRESS");
 	setlinebuf(stdout);
-	bool sending = !strcmp(argv[1], "send");
+	bool forcing = !strcmp(argv[1], "force"), sending = forcing || !strcmp(argv[1], "send");
 	struct rdma_addrinfo *address,
 		hints = { .ai_flags = sending ? 0 : RAI_PASSIVE, .ai_port_space = RDMA_PS_TCP };
 	struct ibv_qp_init_attr queues = { .cap = { DEPTH, DEPTH, 1, 1, 0 } };
@@ -108,7 +111,7 @@ int main(int argc, char **argv)
 		printf("path to LID %d\n", be16toh(id->route.path_rec[path].dlid));
 
 	show_path(id);
-	uint64_t count = sending ? send_all(id, region) : receive_all(id, region);
+	uint64_t count = sending ? send_all(id, region, forcing) : receive_all(id, region);
 	show_path(id);
 	printf("%lu messages\n", count);
 	return 0;

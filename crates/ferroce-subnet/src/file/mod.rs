@@ -48,7 +48,7 @@ impl Subnet {
     }
 }
 
-/// Undoes what editors and habits do to a file: byte-order marks, line ends, and `0X`.
+/// Undoes what editors and habits do to a file: byte-order marks, line ends, pasted spaces, `0X`.
 fn clean_text(file: &[u8]) -> String {
     let wide = |units: &[u8], read: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&Vec::from_iter(units.as_chunks().0.iter().copied().map(read)))
@@ -61,6 +61,7 @@ fn clean_text(file: &[u8]) -> String {
     text.trim_start_matches('\u{feff}')
         .replace("\r\n", "\n")
         .replace('\r', "\n")
+        .replace('\u{a0}', " ")
         .replace("0X", "0x")
 }
 

@@ -130,7 +130,29 @@ fn an_unknown_gid_has_no_route() {
 }
 
 #[test]
+fn a_queue_pair_for_an_unknown_lid_runs_out_of_retries() {
+    let (_cores, host) = (reserve_cores(), Host::new());
+    let (node, line) = (Node::plain(&host), "ib_write_bw -F -n 5 -s 64 -u 10");
+    let _server = node.job(line).serve();
+    let output = node.job(format!("{line} --dlid 4000 {}", host.ipv4())).output();
+    assert!(output.stderr.contains("Failed status 12"), "{output}");
+}
+
+#[test]
 fn a_migration_under_traffic_loses_no_message() {
+    // Messages go on arriving with no acknowledgement, so the alternate path brings them again.
+    let cut = "add table inet cut; add chain inet cut input { type filter hook input priority 0; }; \
+               add rule inet cut input ip daddr 198.18.0.2 udp dport 4791 drop";
+    migrate("send", |host| drop(host.root("nft").arg(cut).succeeds()));
+}
+
+#[test]
+fn the_peer_follows_a_migration_that_a_program_forces() {
+    migrate("force", |_| ());
+}
+
+/// Calls `meanwhile` with the sender's host, once messages flow.
+fn migrate(role: &str, meanwhile: impl FnOnce(&Host)) {
     let (_cores, (one, two)) = (reserve_cores(), Host::pair(1500));
     add_address(&one, "198.18.0.101");
     add_address(&two, "198.18.0.102");
@@ -142,12 +164,9 @@ fn a_migration_under_traffic_loses_no_message() {
         ]"#;
     let line = |role| format!("{} {role} 198.18.0.1", c_program("migration"));
     let receiver = Node::with_file(&one, file).job(line("receive")).serve();
-    let mut sender = Node::with_file(&two, file).job(line("send")).spawn();
+    let mut sender = Node::with_file(&two, file).job(line(role)).spawn();
     sender.wait_for_output("flowing");
-    // Messages go on arriving with no acknowledgement, so the alternate path brings them again.
-    let cut = "add table inet cut; add chain inet cut input { type filter hook input priority 0; }; \
-               add rule inet cut input ip daddr 198.18.0.2 udp dport 4791 drop";
-    two.root("nft").arg(cut).succeeds();
+    meanwhile(&two);
 
     let (sent, received) = (sender.succeeds().stdout, receiver.succeeds().stdout);
     let count = sent.lines().last().unwrap();
