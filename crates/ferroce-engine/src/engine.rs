@@ -117,7 +117,8 @@ impl<P: Platform> Engine<P> {
     /// Adds, changes and removes devices to match the interfaces that are up.
     pub fn set_interfaces(self: &Arc<Self>, mut interfaces: Vec<Interface>) {
         interfaces.sort_by_key(|interface| {
-            let unusable = !interface.running || interface.addresses.is_empty();
+            let lacks_lid = self.subnet().is_some_and(|subnet| subnet.port(interface).lid == 0);
+            let unusable = !interface.running || interface.addresses.is_empty() || lacks_lid;
             (unusable, interface.loopback, !interface.default_route, interface.index)
         });
         let mut events = Vec::new();

@@ -105,8 +105,11 @@ fn mckey(server: &Node, client: &Node) {
 }
 
 #[test]
-fn loopback_alone_is_enough() {
+fn loopback_is_enough_and_comes_before_ports_with_no_lid() {
     let (_cores, host) = (reserve_cores(), Host::loopback_only());
+    let bare = "ip link add name one up type veth peer name two && ip link set two up \
+                && ip address add fe80::1/64 dev one nodad";
+    host.root("sh -c").arg(bare).succeeds();
     let node = Node::plain(&host);
     node.serve("ibv_rc_pingpong -e -n 10", &node, "ibv_rc_pingpong -e -n 10 127.0.0.1");
     assert!(
