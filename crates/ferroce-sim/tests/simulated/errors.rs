@@ -119,6 +119,23 @@ fn a_peer_that_is_in_error_reset_destroyed_or_dead_exhausts_the_retries() {
 }
 
 #[test]
+fn sequence_numbers_that_do_not_agree_exhaust_the_retries() {
+    for (way, psn) in WAYS.into_iter().flat_map(|way| [(way, 1000), (way, 3000)]) {
+        for atomic in [false, true] {
+            let mut pair = Pair::unconnected(way, QpType::Rc, false);
+            let [client, server] = [2000, psn].map(|psn| Tuning { psn, ..Tuning::default() });
+            pair.connect(&client, &server);
+            let [local, remote] =
+                [&pair.client, &pair.server].map(|end| end.register(pattern(8), OPEN));
+            let add = SendOperation::FetchAdd(remote.remote(0), 1);
+            pair.post(if atomic { add } else { SEND }, &[local.whole()]);
+            pair.simulation.run(AGES);
+            assert_eq!(statuses(&pair.client), [RetryExceeded]);
+        }
+    }
+}
+
+#[test]
 fn a_missing_receive_is_waited_for_as_often_as_was_asked() {
     for way in WAYS {
         let mut pair = Pair::new(way, QpType::Rc, &Tuning { rnr_retry: 2, ..Tuning::default() });

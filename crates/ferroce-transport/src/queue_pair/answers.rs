@@ -8,6 +8,7 @@ use crate::recovery::Expiry;
 use crate::{Environment, Fault, Ignored, Memory, Payload, SendOperation};
 
 const RNR_FOR_EVER: u8 = 7;
+const SEQUENCE_ERROR: Acknowledgement = Acknowledgement::Nak(Nak::Sequence);
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
     /// Handles a local peer's report that it dropped requests, or the replies to them.
@@ -63,7 +64,10 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let oldest = self.requester.acknowledged;
         let ahead = header.psn.since(Psn::new(oldest as u32));
         let psn = oldest.saturating_add_signed(ahead.into());
-        if ahead >= 0 && psn >= self.requester.highest {
+        let was_never_sent = ahead >= 0 && psn >= self.requester.highest;
+        if was_never_sent || ahead < 0 && header.acknowledgement == SEQUENCE_ERROR {
+            // The two ends may have been given different numbers. Only the timers would end that.
+            self.handle_bounce(environment);
             return Ok(());
         }
         match (header.operation, header.acknowledgement) {

@@ -308,7 +308,11 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         }
         if header.operation != Operation::ReadRequest {
             let known = responder.atomics.iter().rfind(|(psn, _)| *psn == header.psn);
-            responder.replies.extend(known.map(|&(psn, found)| Reply::Atomic { psn, found }));
+            match known {
+                Some(&(psn, found)) => responder.replies.push_back(Reply::Atomic { psn, found }),
+                // Silence would leave a local requester with the wrong numbers waiting for ever.
+                None => responder.acknowledge(Acknowledgement::PLAIN),
+            }
         } else if self.accept_read(environment, header).is_err() {
             // It may be a stray copy that outlived its region, so the queue pair stays well.
             let acknowledgement = Acknowledgement::Nak(Nak::RemoteAccess);
