@@ -60,7 +60,8 @@ impl<M: Memory> KeyCache<M> {
 pub(crate) struct Span<'a, M> {
     pub(crate) memory: &'a M,
     pub(crate) offset: u64,
-    length: u32,
+    pub(crate) length: u32,
+    pub(crate) is_window: bool,
     region_key: u32,
 }
 
@@ -70,7 +71,7 @@ impl<M: Memory> Gather<M> for Span<'_, M> {
         self,
         mut sink: impl FnMut(Piece<'_, M>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let Self { memory, offset, length, region_key: key } = self;
+        let Self { memory, offset, length, region_key: key, .. } = self;
         sink(Piece::Memory { memory, offset, length, key })
     }
 }
@@ -108,7 +109,8 @@ impl<M: Memory> Keys<'_, M> {
             Some(grant) => match grant.locate(range.address, range.length.into()) {
                 Some(offset) => {
                     let (memory, region_key) = (grant.memory(), grant.region_key());
-                    return Some(Span { memory, offset, length: range.length, region_key });
+                    let (length, is_window) = (range.length, grant.is_window);
+                    return Some(Span { memory, offset, length, is_window, region_key });
                 }
                 None => "the range is outside the region",
             },

@@ -178,6 +178,28 @@ fn a_window_opens_only_its_part_until_it_is_closed() {
 }
 
 #[test]
+fn a_read_never_sees_what_was_written_after_its_window_closed() {
+    const LENGTH: usize = 70_000;
+    for steps in 0..20 {
+        let mut pair = Pair::reliable(Way::Local);
+        let sink = pair.client.register(vec![0; LENGTH], OPEN);
+        let source = pair.server.register(vec![1; LENGTH], OPEN);
+        let window = pair.server.domain.allocate_window(WindowKind::Type2).unwrap();
+        let (key, start) = (window.key() ^ 1, source.remote(0));
+        let (address, length, access) = (start.address, LENGTH as u64, Access::REMOTE_READ);
+        let binding = Binding { key, region_key: start.key, address, length, access };
+        assert_eq!(on_server(&pair, SendOperation::BindWindow(binding)), Success);
+        pair.post(SendOperation::Read(RemoteAddress { key, address }), &[sink.whole()]);
+        let deadline = pair.simulation.now() + MOMENT;
+        (0..steps).for_each(|_| _ = pair.simulation.step(deadline));
+        assert_eq!(on_server(&pair, SendOperation::LocalInvalidate(key)), Success);
+        source.buffer.with(|bytes| bytes.fill(2));
+        pair.simulation.run(AGES);
+        assert!(!sink.buffer.to_vec().contains(&2), "after {steps} steps");
+    }
+}
+
+#[test]
 fn a_window_cannot_give_more_than_its_region_allows() {
     for (access, length) in [(Access::LOCAL_WRITE, 64), (Access::WINDOW_BIND, 64), (OPEN, 31)] {
         let pair = Pair::reliable(Way::Local);

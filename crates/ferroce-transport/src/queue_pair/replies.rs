@@ -117,11 +117,14 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         else {
             return Ok(false);
         };
-        let Some(burst) = outlet.room_to_lend(*length) else { return Ok(false) };
+        let mut keys = self.keys.within(environment.keys(), *domain);
+        let mut span = keys.remote(*remote, *length, Access::REMOTE_READ).ok_or(Fault::Local)?;
+        // Closing a window revokes no loan, so nothing is lent through one.
+        let room = if span.is_window { outlet.room(*length) } else { outlet.room_to_lend(*length) };
+        let Some(burst) = room else { return Ok(false) };
+        span.length = burst;
         header.operation = Operation::ReadResponse;
         (header.first, header.last) = (*first, burst == *length);
-        let mut keys = self.keys.within(environment.keys(), *domain);
-        let span = keys.remote(*remote, burst, Access::REMOTE_READ).ok_or(Fault::Local)?;
         let mtu = self.attributes.path_mtu;
         outlet.transmit(&header, mtu, burst, span)?;
         *psn = psn.after(mtu.packets(burst));
