@@ -160,7 +160,8 @@ impl<P: Platform> QueuePair<P> {
 
     /// Moves it to the error state.
     pub(crate) fn fail(&self) {
-        let Session { state, surroundings, .. } = &mut self.session();
+        let mut staged = Staged::default();
+        let Session { state, surroundings, .. } = &mut self.staged_session(&mut staged);
         state.transport.fail(surroundings);
     }
 
@@ -185,7 +186,8 @@ impl<P: Platform> QueuePair<P> {
 
     /// Handles the passing of a deadline that it scheduled.
     pub(crate) fn handle_timer(&self, scheduled: Instant) {
-        let mut session = self.session();
+        let mut staged = Staged::default();
+        let mut session = self.staged_session(&mut staged);
         let Session { state, surroundings, .. } = &mut session;
         if state.scheduled.take_if(|own| *own == scheduled).is_some() {
             state.transport.handle_timer(surroundings);

@@ -20,8 +20,7 @@ impl<P: Platform> QueuePair<P> {
         staged: &mut Staged,
         may_hold: bool,
     ) -> bool {
-        let mut session = self.session();
-        session.surroundings.staged = Some(staged);
+        let mut session = self.staged_session(staged);
         loop {
             let for_it = |arrival: &Arrival<'_, _>| arrival.header.destination_qp == self.number;
             let Some(arrival) = inbox.peek().filter(for_it) else {

@@ -50,6 +50,15 @@ impl<P: Platform> QueuePair<P> {
         let surroundings = Surroundings { qp: self, now: None, staged: None };
         Session { state: lock(&self.state), surroundings, holds_ack: false }
     }
+
+    /// For work that may fail requests: their memory is taken back from the link before their
+    /// completions say that it is free.
+    #[inline]
+    pub(super) fn staged_session<'a>(&'a self, staged: &'a mut Staged) -> Session<'a, P> {
+        let mut session = self.session();
+        session.surroundings.staged = Some(staged);
+        session
+    }
 }
 
 impl<P: Platform> Session<'_, P> {
