@@ -25,6 +25,7 @@ use ferroce_engine::Dispatch;
 use ferroce_types::{Error, Result};
 use rustix::event::EventfdFlags;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::process::Pid;
 
 use self::alarm::Alarm;
 use self::anticipation::Anticipation;
@@ -43,6 +44,9 @@ const ALARM: u64 = 1;
 const NETWORK: u64 = 2;
 const WIRE: u64 = 3;
 
+/// A process, and the device and inode of one of its files.
+type Identity = (Pid, u64, u64);
+
 /// What the progress thread and the program's threads share.
 pub struct Progress {
     attendance: Attendance,
@@ -60,6 +64,7 @@ pub struct Progress {
     pub alarm: Alarm,
     pub switchboard: Switchboard,
     kick: Descriptor,
+    kick_identity: Option<Identity>,
     leaving: AtomicBool,
     has_left: (Mutex<bool>, Condvar),
 }
@@ -85,6 +90,7 @@ impl Progress {
             anticipation: Anticipation::default(),
             alarm,
             switchboard,
+            kick_identity: identify(&kick),
             kick,
             leaving: false.into(),
             has_left: Default::default(),
@@ -118,8 +124,36 @@ impl Progress {
         self.hot.read().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// False in a child that ran no fork handlers, and once the program has closed the descriptor,
+    /// whose number may by now be that of a file of its own.
+    fn can_be_kicked(&self) -> bool {
+        identify(&self.kick) == self.kick_identity
+    }
+
     fn kick(&self) {
         // The counter is never read, and cannot fill up in a lifetime.
         let _ = rustix::io::write(&self.kick, &1_u64.to_ne_bytes());
+    }
+}
+
+fn identify(file: &Descriptor) -> Option<Identity> {
+    let status = rustix::fs::fstat(file).ok()?;
+    Some((rustix::process::getpid(), status.st_dev, status.st_ino))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::{AsFd, AsRawFd};
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_took_the_place_of_the_kick_is_noticed() {
+        let (reader, writer) = std::io::pipe().unwrap();
+        let progress = Progress::new(reader.as_fd()).unwrap();
+        assert!(progress.can_be_kicked());
+        // SAFETY: both descriptors are this test's own, and stay open.
+        unsafe { libc::dup3(writer.as_raw_fd(), progress.kick.as_raw_fd(), libc::O_CLOEXEC) };
+        assert!(!progress.can_be_kicked());
     }
 }

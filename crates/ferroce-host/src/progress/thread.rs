@@ -69,6 +69,9 @@ impl Host {
     /// Has the progress thread tell peers that the process is ending. The calling thread cannot:
     /// it may be in a signal handler, with locks held.
     pub(crate) fn say_goodbye(&self) {
+        if !self.progress.can_be_kicked() {
+            return;
+        }
         let (has_left, changed) = &self.progress.has_left;
         self.progress.leaving.store(true, Release);
         self.progress.kick();
@@ -216,15 +219,18 @@ impl Worker {
         let before = std::mem::take(&mut self.activities);
         let hot = progress.hot().clone();
         if hot.len() > ALWAYS_HOT {
-            let is_cold = |(peer, before): &(&Arc<Peer>, u64)| {
-                // A doorbell after this is handled by this thread, so after the removal.
-                peer.activity() == *before && host.arm_peer(peer, Wake::Any, ROUNDS).1
-            };
-            let cold: Vec<_> = hot.iter().zip(before).filter(is_cold).collect();
-            if !cold.is_empty() {
+            let is_quiet = |(peer, before): &(Arc<Peer>, u64)| peer.activity() == *before;
+            let quiet: Vec<_> = hot.into_iter().zip(before).filter(is_quiet).collect();
+            if !quiet.is_empty() {
                 self.change_hot(|hot| {
-                    hot.retain(|peer| !cold.iter().any(|(it, _)| Arc::ptr_eq(it, peer)))
+                    hot.retain(|peer| !quiet.iter().any(|(it, _)| Arc::ptr_eq(it, peer)))
                 });
+            }
+            // Armed only now, since a spinning thread disarms every link that is still in the set.
+            for (peer, _) in quiet {
+                if !host.arm_peer(&peer, Wake::Any, ROUNDS).1 {
+                    self.heat(peer);
+                }
             }
             self.activities = progress.hot().iter().map(|peer| peer.activity()).collect();
         }
