@@ -28,5 +28,5 @@ pub(crate) use {
     connection::{Ends, common_methods, dial},
     sending::{Operation, Outcome},
     station::Station,
-    waiting::{Side, Turn},
+    waiting::Side,
 };

@@ -22,7 +22,7 @@ const RNR_TIMER: u8 = 7;
 /// Carries the messages of a connection or a datagram endpoint. Flow control is the transport's.
 pub(crate) struct Pipe {
     pub(super) id: Id,
-    /// A connection's events. Only the thread whose [`Turn`](super::waiting::Turn) it is reads them.
+    /// A connection's events. Only [`absorb`](Self::absorb) reads them.
     pub events: Option<EventChannel>,
     pub queue_pair: QueuePair,
     pub(super) sends: CompletionQueue,

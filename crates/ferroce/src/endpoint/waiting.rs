@@ -1,4 +1,4 @@
-//! How any number of threads or tasks wait on one pipe.
+//! How any number of threads wait on one pipe.
 //!
 //! One of them has the [`Turn`]: it sleeps on the descriptors, drains them, and wakes the rest. A
 //! waiter arms its queue and makes its last attempt under the lock that guards the turn, so whatever
@@ -26,23 +26,15 @@ pub(crate) enum Side {
 }
 
 /// The right to sleep on the pipe's descriptors.
-pub(crate) struct Turn<'a>(&'a Pipe);
+struct Turn<'a>(&'a Pipe);
 
 impl<'a> Turn<'a> {
     /// Takes it, unless somebody has it. Then the guard comes back.
-    pub fn take(
+    fn take(
         pipe: &'a Pipe,
         mut has_sleeper: MutexGuard<'a, bool>,
     ) -> Result<Self, MutexGuard<'a, bool>> {
         if std::mem::replace(&mut *has_sleeper, true) { Err(has_sleeper) } else { Ok(Self(pipe)) }
-    }
-
-    /// Drains the descriptors that are readable: the completion channel's and the connection's.
-    pub fn absorb(&self, [completions, events]: [bool; 2]) -> Result<()> {
-        if completions {
-            self.0.channel().drain()?;
-        }
-        if events { self.0.handle_events() } else { Ok(()) }
     }
 }
 
@@ -63,14 +55,24 @@ impl Pipe {
         if self.established.load(Acquire) { self.spin } else { Duration::ZERO }
     }
 
-    /// Arms a queue. The caller makes its last attempt while it holds the guard.
-    pub fn arm(&self, side: Side) -> Result<MutexGuard<'_, bool>> {
-        let has_sleeper = lock(&self.has_sleeper);
+    /// Arms a queue. The caller then makes its last attempt.
+    pub fn arm(&self, side: Side) -> Result<()> {
         match side {
-            Side::Send => self.sends.arm()?,
-            Side::Receive => self.receives.arm()?,
+            Side::Send => self.sends.arm(),
+            Side::Receive => self.receives.arm(),
         }
-        Ok(has_sleeper)
+    }
+
+    /// Drains the descriptors that are readable: the completion channel's and the connection's.
+    pub fn absorb(&self, [completions, events]: [bool; 2]) -> Result<()> {
+        if completions {
+            self.channel().drain()?;
+        }
+        if events {
+            let _in_order = lock(&self.has_sleeper);
+            self.handle_events()?;
+        }
+        Ok(())
     }
 
     /// Repeats `attempt` until it gives something: at first at once, then after each sleep.
@@ -108,14 +110,15 @@ impl Pipe {
         attempt: &mut impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
         loop {
-            let has_sleeper = self.arm(side)?;
+            let has_sleeper = lock(&self.has_sleeper);
+            self.arm(side)?;
             if let Some(done) = attempt()? {
                 return Ok(done);
             }
             // With no time left there is still one look at the descriptors.
             let left = deadline.left();
             match (Turn::take(self, has_sleeper), left) {
-                (Ok(turn), _) => turn.absorb(self.sleep(left)?)?,
+                (Ok(_turn), _) => self.absorb(self.sleep(left)?)?,
                 (Err(guard), Some(left)) => drop(self.woken.wait_timeout(guard, left)),
                 (Err(guard), None) => drop(self.woken.wait(guard).map_err(PoisonError::into_inner)),
             }

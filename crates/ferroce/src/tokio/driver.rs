@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
 use crate::cm::EventChannel;
-use crate::endpoint::{Pipe, Procedure, Side, Station, Turn};
+use crate::endpoint::{Pipe, Procedure, Side, Station};
 use crate::error::require;
 use crate::sync::timed_out;
 use crate::verbs::CompletionChannel;
@@ -60,11 +61,20 @@ impl<T: AsFd> Watched<T> {
         }
     }
 
-    /// Whether it is readable. Then the caller, who is the only waiter, must drain it.
-    fn take_readiness(&self, context: &mut Context<'_>) -> Result<bool> {
-        let Poll::Ready(readiness) = self.0.poll_read_ready(context) else { return Ok(false) };
-        readiness.map_err(unwatchable)?.clear_ready();
-        Ok(true)
+    /// Waits until it is readable. Then the caller must drain it, with no await in between.
+    async fn take_readiness(&self) -> Result<()> {
+        self.0.readable().await.map_err(unwatchable)?.clear_ready();
+        Ok(())
+    }
+}
+
+fn has_ended(
+    future: Option<Pin<&mut impl Future<Output = Result<()>>>>,
+    context: &mut Context<'_>,
+) -> Result<bool> {
+    match future.map(|future| future.poll(context)) {
+        Some(Poll::Ready(outcome)) => outcome.map(|()| true),
+        _ => Ok(false),
     }
 }
 
@@ -97,28 +107,13 @@ impl Piped for Station {
     }
 }
 
-/// A pipe on the runtime. It follows the rules of [`Turn`], with a [`Notify`] to wake the others.
+/// A pipe on the runtime. Every waiter watches the descriptors, and whichever drains them wakes the
+/// rest. None may rely on another, since a future can be kept for ever without being polled.
 pub(super) struct Driver<P> {
     completions: Watched<CompletionChannel>,
     events: Option<Watched<EventChannel>>,
     woken: Notify,
     pub owner: P,
-}
-
-enum Next<'a, T> {
-    Done(T),
-    Sleep(Sleeper<'a>),
-    Follow(Notified<'a>),
-}
-
-/// Gives the turn up, also when its future is dropped.
-struct Sleeper<'a>(Option<Turn<'a>>, &'a Notify);
-
-impl Drop for Sleeper<'_> {
-    fn drop(&mut self) {
-        self.0 = None;
-        self.1.notify_waiters();
-    }
 }
 
 impl<P: Piped> Driver<P> {
@@ -143,11 +138,13 @@ impl<P: Piped> Driver<P> {
             tokio::task::yield_now().await;
         }
         loop {
-            match self.prepare(side, &mut attempt)? {
-                Next::Done(done) => return Ok(done),
-                Next::Follow(woken) => woken.await,
-                Next::Sleep(sleeper) => poll_fn(|context| self.sleep(&sleeper, context)).await?,
+            // From here on it hears of whatever another task drains.
+            let woken = self.woken.notified();
+            self.owner.pipe().arm(side)?;
+            if let Some(done) = attempt()? {
+                return Ok(done);
             }
+            self.sleep(woken).await?;
             if let Some(done) = attempt()? {
                 return Ok(done);
             }
@@ -163,29 +160,22 @@ impl<P: Piped> Driver<P> {
         flushed.unwrap_or_else(|_| Err(timed_out(pipe.linger, "the peer to take what was sent")))
     }
 
-    fn prepare<T>(
-        &self,
-        side: Side,
-        attempt: &mut impl FnMut() -> Result<Option<T>>,
-    ) -> Result<Next<'_, T>> {
-        let pipe = self.owner.pipe();
-        let has_sleeper = pipe.arm(side)?;
-        if let Some(done) = attempt()? {
-            return Ok(Next::Done(done));
-        }
-        Ok(match Turn::take(pipe, has_sleeper) {
-            Ok(turn) => Next::Sleep(Sleeper(Some(turn), &self.woken)),
-            // This hears `notify_waiters` from now on, while the sleeper cannot yet have left.
-            Err(_has_sleeper) => Next::Follow(self.woken.notified()),
+    async fn sleep(&self, woken: Notified<'_>) -> Result<()> {
+        let (mut woken, mut completions) = (pin!(woken), pin!(self.completions.take_readiness()));
+        let mut events = pin!(self.events.as_ref().map(Watched::take_readiness));
+        poll_fn(|context| {
+            let readable = [
+                has_ended(Some(completions.as_mut()), context)?,
+                has_ended(events.as_mut().as_pin_mut(), context)?,
+            ];
+            if readable == [false; 2] {
+                return woken.as_mut().poll(context).map(Ok);
+            }
+            let absorbed = self.owner.pipe().absorb(readable);
+            self.woken.notify_waiters();
+            Poll::Ready(absorbed)
         })
-    }
-
-    fn sleep(&self, sleeper: &Sleeper<'_>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        let events = self.events.as_ref().map_or(Ok(false), |it| it.take_readiness(context))?;
-        match ([self.completions.take_readiness(context)?, events], &sleeper.0) {
-            ([false, false], _) | (_, None) => Poll::Pending,
-            (readable, Some(turn)) => Poll::Ready(turn.absorb(readable)),
-        }
+        .await
     }
 }
 

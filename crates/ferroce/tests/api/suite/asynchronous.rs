@@ -67,6 +67,23 @@ fn tasks_on_many_threads_share_listeners_and_connections() {
 }
 
 #[test]
+fn a_future_that_is_kept_but_not_polled_holds_no_other_up() {
+    on_runtime(|ip| async move {
+        let (client, server) = pair(ip, &Options::new().spin(Duration::ZERO)).await?;
+        let mut kept = std::pin::pin!(client.receive());
+        assert!(tokio::time::timeout(MOMENT, &mut kept).await.is_err());
+        let sending = tokio::spawn(async move {
+            tokio::time::sleep(MOMENT).await;
+            server.send(b"first").await?;
+            server.send(b"second").await
+        });
+        assert_eq!(client.receive().await?.unwrap()[..], *b"first");
+        assert_eq!(kept.await?.unwrap()[..], *b"second");
+        sending.await.unwrap()
+    });
+}
+
+#[test]
 fn refusals_and_timeouts() {
     on_runtime(|ip| async move {
         let listener = Listener::bind(format!("{ip}:0")).await?;
