@@ -166,10 +166,13 @@ CASE(disconnect_by_both)
 	struct pair pair = established();
 	CALL(rdma_disconnect(pair.client));
 	CALL(rdma_disconnect(pair.server));
-	for (int i = 0; i < 2; i++) {
-		event(pair.client);
-		event(pair.server);
-	}
+	event(pair.client);
+	event(pair.server);
+	/* If the two DREQs crossed, each side still owes a DREP, and timewait waits for that. */
+	CALL(rdma_disconnect(pair.client));
+	CALL(rdma_disconnect(pair.server));
+	event(pair.client);
+	event(pair.server);
 }
 
 CASE(disconnect_again)
