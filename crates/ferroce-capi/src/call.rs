@@ -7,6 +7,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 use std::sync::Once;
 
+use ferroce_host::instruments::failures;
 use ferroce_types::{Errno, Error, Result, error};
 
 /// Returns the pointer, or null with `errno` set.
@@ -51,6 +52,9 @@ pub fn run<T>(body: impl FnOnce() -> Result<T>) -> Result<T, Errno> {
 /// As [`run`], for the data path: it comes after other calls, and reaches no cancellation point.
 #[inline(always)]
 pub fn fast<T, F: FnOnce() -> Result<T>>(body: F) -> Result<T, Errno> {
+    if failures::are_planned() {
+        count_call(type_name::<F>())?;
+    }
     match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(value)) => Ok(value),
         Ok(Err(error)) => Err(report(type_name::<F>(), &error)),
@@ -88,9 +92,17 @@ impl Drop for Uncancellable {
 
 fn prepare() {
     ferroce_host::init_logging();
+    failures::plan_from_env();
     // The library has its own copy of std, so a Rust program's hook is not touched.
     #[cfg(not(test))]
     panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+}
+
+/// Fails the calls that `--fail` names.
+#[cold]
+#[inline(never)]
+fn count_call(closure: &str) -> Result<(), Errno> {
+    failures::count(enclosing_function(closure)).map_err(|error| report(closure, &error))
 }
 
 #[cold]

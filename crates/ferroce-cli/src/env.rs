@@ -3,6 +3,8 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use crate::backend::Outcome;
+use crate::instruments::Instruments;
 use crate::library;
 use crate::settings::Settings;
 
@@ -11,6 +13,8 @@ pub struct Env {
     /// How to write them
     #[arg(long, value_enum, default_value = "shell")]
     format: Format,
+    #[command(flatten)]
+    instruments: Instruments,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -32,9 +36,10 @@ impl Env {
         }
     }
 
-    fn print(self, settings: &Settings) -> io::Result<()> {
+    fn print(self, settings: &Settings) -> Outcome {
         let mut out = io::stdout().lock();
-        for (name, value) in library::variables()?.into_iter().chain(settings.variables()) {
+        let own = settings.variables().chain(self.instruments.prepare()?);
+        for (name, value) in library::variables()?.into_iter().chain(own) {
             let value = value.to_string_lossy();
             match self.format {
                 Format::Shell => writeln!(out, "export {name}='{}'", value.replace('\'', r"'\''"))?,

@@ -5,6 +5,8 @@ mod devices;
 mod doctor;
 mod env;
 mod explain;
+mod inject;
+mod instruments;
 mod library;
 mod manual;
 mod peer;
@@ -12,6 +14,7 @@ mod perf;
 mod ping;
 mod run;
 mod settings;
+mod status;
 
 use std::process::ExitCode;
 
@@ -39,6 +42,10 @@ enum Command {
     Doctor(doctor::Doctor),
     /// List the RDMA devices and their addresses
     Devices(devices::Devices),
+    /// Show the listeners, connections and queue pairs of your processes
+    Status(status::Status),
+    /// Break a device, a port or a queue pair of a running process
+    Inject(inject::Inject),
     /// Tell what happened to each connection in a packet capture
     Explain(explain::Explain),
     /// Print the variables that `run` sets, for a shell or a CI job
@@ -69,6 +76,8 @@ fn main() -> ExitCode {
         Command::Completions(completions) => completions.execute(Arguments::command()),
         Command::Man => manual::print_page(Arguments::command()),
         Command::Devices(devices) => devices.execute(),
+        Command::Status(status) => status.execute(),
+        Command::Inject(inject) => inject.execute(),
         Command::Explain(explain) => explain.execute(settings.udp_port.unwrap_or(4791)),
         Command::Env(env) => env.execute(&settings),
     }

@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
+use crate::instruments::Instruments;
 use crate::library;
 
 // The statuses of env(1) and of shells.
@@ -17,12 +18,18 @@ pub struct Run {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
+    #[command(flatten)]
+    instruments: Instruments,
 }
 
 impl Run {
     /// Returns only if the program could not be started.
     pub fn execute(self) -> ExitCode {
-        let variables = match library::variables() {
+        let variables = self
+            .instruments
+            .prepare()
+            .and_then(|more| Ok(library::variables()?.into_iter().chain(more)));
+        let variables = match variables {
             Ok(variables) => variables,
             Err(error) => {
                 eprintln!("ferroce: {error}");

@@ -22,5 +22,5 @@ pub use environment::{
     Binding, BindingMode, Device, Envelope, Environment, Incoming, Outgoing, RemotePeer,
 };
 pub use event::{Event, EventDetail};
-pub use rdma::{Addresses, Id, IdOption, Manager, Membership, Offer};
+pub use rdma::{Addresses, Id, IdOption, IdStatus, Manager, Membership, Offer};
 pub use recipient::{Recipient, recipient};

@@ -87,6 +87,7 @@ impl<P: Platform> AddressHandle<P> {
         }
         let parcel =
             Parcel { header, flow: &self.destination.flow, payload, origin: Origin::Local };
+        engine.record(&parcel);
         match self.destination.reach {
             Reach::OtherHost => engine.send_on_wire(&parcel),
             Reach::Nowhere => engine.drops().count(DropCause::Unreachable),
@@ -110,6 +111,7 @@ impl<P: Platform> Engine<P> {
         if let Some(subnet) = self.subnet() {
             return self.resolve_on_subnet(subnet, device, vector);
         }
+        self.check_roce_address(device, vector)?;
         // Adapters refuse a bare LID on RoCE, but many programs default to one.
         let route = match vector.global {
             Some(route) => route,

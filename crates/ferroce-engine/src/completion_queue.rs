@@ -238,6 +238,11 @@ impl<P: Platform> CompletionQueue<P> {
             entries.queue.pop_front();
         } else if !std::mem::replace(&mut entries.overrun, true) {
             tracing::warn!("a completion queue of {} entries has overrun", entries.capacity);
+            self.engine.report(format_args!(
+                "overrun: a completion queue of {} entries is full, and loses completions: poll \
+                 sooner, or make it as large as the work queues that use it",
+                entries.capacity
+            ));
             self.context.raise(AsyncEventKind::CqError, Some(&self.source));
         }
         self.ignore_overrun

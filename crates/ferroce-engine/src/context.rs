@@ -19,6 +19,8 @@ pub struct Context<P: Platform> {
     pub(crate) completion_queues: Quota,
     pub(crate) shared_queues: Quota,
     pub(crate) address_handles: Quota,
+    /// Memory regions and windows.
+    pub(crate) keys: Quota,
 }
 
 impl<P: Platform> Context<P> {
@@ -31,6 +33,7 @@ impl<P: Platform> Context<P> {
             completion_queues: Quota::default(),
             shared_queues: Quota::default(),
             address_handles: Quota::default(),
+            keys: Quota::default(),
         })
     }
 
@@ -84,6 +87,12 @@ impl<P: Platform> Context<P> {
         let about_it =
             |event: &AsyncEvent| event.source.as_ref().is_some_and(|its| Arc::ptr_eq(its, source));
         source.unacknowledged.acknowledge(self.events.extract(about_it).len() as u64);
+        if self.engine.patience().is_some_and(|time| source.unacknowledged.outlasts(time)) {
+            self.engine.report(format_args!(
+                "unacknowledged event: destroying a {what} waits for ibv_ack_cq_events or \
+                 ibv_ack_async_event"
+            ));
+        }
         source.unacknowledged.wait(format_args!("destroying a {what}"));
     }
 }

@@ -53,6 +53,7 @@ impl<P: Platform> Engine<P> {
         dispatch: &mut Dispatch<P>,
         inbox: &mut impl Inbox<P::Memory>,
     ) {
+        let recorded = self.recorder().is_none() || inbox.is_recorded();
         loop {
             let Some(arrival) = inbox.peek() else { return };
             let number = arrival.header.destination_qp;
@@ -66,7 +67,7 @@ impl<P: Platform> Engine<P> {
                 }
                 continue;
             }
-            let bounce = self.handle_stray(&arrival);
+            let bounce = self.handle_stray(&arrival, recorded);
             drop(arrival);
             if let Some(source_qp) = bounce {
                 inbox.bounce(source_qp);
@@ -80,6 +81,7 @@ impl<P: Platform> Engine<P> {
     fn handle_stray(
         self: &Arc<Self>,
         arrival: &Arrival<'_, impl Payload<P::Memory>>,
+        recorded: bool,
     ) -> Option<u32> {
         let Some(flow) = arrival.flow else {
             self.drops().count(DropCause::UnknownQueuePair);
@@ -95,8 +97,12 @@ impl<P: Platform> Engine<P> {
             return None;
         };
         let parcel = Parcel { header, flow, payload, origin };
+        if !recorded {
+            self.record_stray(&parcel);
+        }
         let is_datagram = header.service == Service::Ud;
         let cause = match header.destination_qp {
+            MANAGEMENT_QP | MULTICAST_QP if self.is_cut_off(flow.interface) => DropCause::Injected,
             MANAGEMENT_QP | MULTICAST_QP if !is_datagram => DropCause::WrongService,
             MANAGEMENT_QP if header.qkey != MANAGEMENT_QKEY => DropCause::WrongQkey,
             MANAGEMENT_QP if payload.len() != MANAGEMENT_BYTES => DropCause::Malformed,

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use ferroce_transport::Ignored;
 
 macro_rules! causes {
-    ($($variant:ident: $text:literal,)*) => {
+    ($($variant:ident $name:literal: $text:literal,)*) => {
         /// Why a packet was dropped.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum DropCause {
@@ -15,6 +15,13 @@ macro_rules! causes {
         impl DropCause {
             /// Every cause.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The name that `ferroce status` gives it, which never changes.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
 
             /// The cause in plain words.
             pub fn describe(self) -> &'static str {
@@ -27,20 +34,21 @@ macro_rules! causes {
 }
 
 causes! {
-    Malformed: "it is malformed",
-    UnknownQueuePair: "no queue pair has its number",
-    WrongState: "its queue pair is not ready",
-    WrongService: "its queue pair has another transport service",
-    WrongAddress: "it is not from its queue pair's peer",
-    WrongPartition: "its partition key does not match",
-    WrongQkey: "its Q_Key does not match",
-    NoReceive: "no receive is posted",
-    BrokenMessage: "its unreliable message is incomplete or refused",
-    NotAttached: "no queue pair is attached to its group",
-    TooLong: "it is longer than the port's MTU",
-    Unreachable: "its destination cannot be reached",
-    LinkFull: "the link is full",
-    UnexpectedManagement: "no connection expects this management datagram",
+    Malformed "malformed": "it is malformed",
+    UnknownQueuePair "unknown_queue_pair": "no queue pair has its number",
+    WrongState "wrong_state": "its queue pair is not ready",
+    WrongService "wrong_service": "its queue pair has another transport service",
+    WrongAddress "wrong_address": "it is not from its queue pair's peer",
+    WrongPartition "wrong_partition": "its partition key does not match",
+    WrongQkey "wrong_qkey": "its Q_Key does not match",
+    NoReceive "no_receive": "no receive is posted",
+    BrokenMessage "broken_message": "its unreliable message is incomplete or refused",
+    NotAttached "not_attached": "no queue pair is attached to its group",
+    TooLong "too_long": "it is longer than the port's MTU",
+    Unreachable "unreachable": "its destination cannot be reached",
+    Injected "injected": "a fault was injected",
+    LinkFull "link_full": "the link is full",
+    UnexpectedManagement "unexpected_management": "no connection expects this management datagram",
 }
 
 impl From<Ignored> for DropCause {

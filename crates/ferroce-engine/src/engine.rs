@@ -11,6 +11,7 @@ use ferroce_wire::{Header, MANAGEMENT_QKEY, MANAGEMENT_QP, Service};
 use rustc_hash::FxHashMap;
 
 use crate::blocks::Blocks;
+use crate::instruments::Instruments;
 use crate::multicast::Groups;
 use crate::timers::Timers;
 use crate::xrc::XrcDomains;
@@ -31,7 +32,8 @@ pub struct Engine<P: Platform> {
     pub(crate) xrc_domains: XrcDomains<P>,
     pub(crate) queue_pairs: RwLock<FxHashMap<u32, Arc<QueuePair<P>>>>,
     devices: RwLock<Vec<Arc<Device>>>,
-    contexts: Mutex<Vec<Weak<Context<P>>>>,
+    pub(crate) instruments: Instruments<P>,
+    pub(crate) contexts: Mutex<Vec<Weak<Context<P>>>>,
     paths: Mutex<FxHashMap<IpAddr, Weak<Congestion>>>,
     next_handle: AtomicU32,
     drops: Drops,
@@ -51,6 +53,7 @@ impl<P: Platform> Engine<P> {
             xrc_domains: XrcDomains::default(),
             queue_pairs: RwLock::default(),
             devices: RwLock::default(),
+            instruments: Instruments::default(),
             contexts: Mutex::default(),
             paths: Mutex::default(),
             next_handle: 1.into(),
@@ -116,6 +119,7 @@ impl<P: Platform> Engine<P> {
 
     /// Adds, changes and removes devices to match the interfaces that are up.
     pub fn set_interfaces(self: &Arc<Self>, mut interfaces: Vec<Interface>) {
+        self.apply_outages(&mut interfaces);
         interfaces.sort_by_key(|interface| {
             let lacks_lid = self.subnet().is_some_and(|subnet| subnet.port(interface).lid == 0);
             let unusable = !interface.running || interface.addresses.is_empty() || lacks_lid;
@@ -186,6 +190,8 @@ impl<P: Platform> Engine<P> {
 
     /// Says goodbye to peers, as Linux does for a process that ends.
     pub fn shutdown(self: &Arc<Self>) {
+        self.report_leaks();
+        self.hurry();
         self.all_queue_pairs().iter().for_each(|qp| qp.resume());
         self.cm.shutdown(self);
     }
@@ -208,6 +214,7 @@ impl<P: Platform> Engine<P> {
             ..Header::default()
         };
         let parcel = Parcel { header: &header, flow, payload: mad, origin: Origin::Local };
+        self.record(&parcel);
         match local {
             Some(link) => self.send_on(link, &parcel),
             None => self.send_on(&self.platform.wire_link(flow, MANAGEMENT_QP)?, &parcel),
@@ -225,7 +232,9 @@ impl<P: Platform> Engine<P> {
     }
 
     pub(crate) fn send_on(&self, link: &P::Link, parcel: &Parcel<'_>) {
-        if !link.send_packet(parcel) {
+        if self.allows_faults() && parcel.origin == Origin::Local {
+            self.send_with_faults(link, parcel);
+        } else if !link.send_packet(parcel) {
             self.drops.count(DropCause::LinkFull);
         }
     }

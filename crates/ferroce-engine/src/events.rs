@@ -30,6 +30,14 @@ impl Unacknowledged {
         }
     }
 
+    /// Sleeps until none is left or `time` has passed, and returns whether any is.
+    pub fn outlasts(&self, time: std::time::Duration) -> bool {
+        let mut state = lock(&self.state);
+        state.1 = true;
+        let waited = self.none_left.wait_timeout_while(state, time, |state| state.0 > 0);
+        waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
+    }
+
     /// Sleeps until none is left, telling the log `what` is waiting.
     pub fn wait(&self, what: impl std::fmt::Display) {
         let mut state = lock(&self.state);

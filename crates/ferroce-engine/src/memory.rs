@@ -17,6 +17,7 @@ struct Key<P: Platform> {
 
 impl<P: Platform> Key<P> {
     fn new(domain: &Arc<ProtectionDomain<P>>, value: u32) -> Self {
+        domain.context().keys.add();
         Self { domain: Arc::clone(domain), value, removed: false.into() }
     }
 
@@ -30,6 +31,7 @@ impl<P: Platform> Key<P> {
         for qp in users.into_iter().filter_map(|number| engine.queue_pair(number)) {
             qp.forget_key(self.value);
         }
+        self.domain.context().keys.release();
         self.domain.lifetime.release();
         Ok(())
     }

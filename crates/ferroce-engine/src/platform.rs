@@ -184,4 +184,9 @@ pub trait Inbox<M: Memory> {
     fn advance(&mut self);
     /// Tells a local sender that nothing answers its queue pair `source_qp`.
     fn bounce(&mut self, source_qp: u32);
+
+    /// Whether the sender has put these packets in the capture that this process writes.
+    fn is_recorded(&self) -> bool {
+        false
+    }
 }

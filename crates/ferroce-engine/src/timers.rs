@@ -36,6 +36,7 @@ impl<P: Platform> Engine<P> {
 
     /// Handles what is due, and asks the platform for the next wake-up.
     pub fn handle_timers(self: &Arc<Self>) {
+        self.release_datagrams();
         let now = self.platform().now();
         while let Some((deadline, number)) = self.next_due(now) {
             if let Some(qp) = self.queue_pair(number) {

@@ -9,6 +9,7 @@ use ferroce_types::{Instant, Result, Route};
 use rustix::time::ClockId;
 
 use crate::descriptor::fork_generation;
+use crate::instruments::{Console, Prepared};
 use crate::namespace::Namespace;
 use crate::netlink::Network;
 use crate::progress::{Listener, Progress};
@@ -27,7 +28,8 @@ pub struct Host {
     random: Random,
     /// The blocks that the wire must ask for. Its lock also keeps the wire from opening twice.
     blocks: Mutex<Vec<u16>>,
-    following_network: Mutex<()>,
+    pub(crate) following_network: Mutex<()>,
+    pub(crate) console: Console,
 }
 
 /// Holds a name in the host's directory, or the membership of an IP multicast group.
@@ -51,23 +53,28 @@ impl Drop for Claim {
 impl Host {
     /// Starts the engine of the calling thread's namespace, and its progress thread.
     pub(crate) fn start(subnet: Option<Subnet>) -> Result<&'static Arc<Engine<Self>>> {
+        let instruments = Prepared::from_env()?;
         let namespace = Arc::new(Namespace::current()?);
         let network = Network::open(&namespace)?;
         let interfaces = network.interfaces()?;
+        let random = Random::default();
+        let console = Console::open(&namespace, random.next())?;
         let host = Self {
-            progress: Progress::new(network.monitor())?,
+            progress: Progress::new(network.monitor(), &console, instruments.capture_identity())?,
+            console,
             generation: fork_generation(),
             engine: OnceLock::new(),
             wire: OnceLock::new(),
             network,
             namespace,
-            random: Random::default(),
+            random,
             blocks: Mutex::default(),
             following_network: Mutex::default(),
         };
         let engine: &'static _ =
             Box::leak(Box::new(Arc::new(Engine::new(host).with_subnet(subnet))));
         engine.platform().engine.get_or_init(|| engine);
+        instruments.install(engine);
         engine.set_interfaces(interfaces);
         engine.platform().start_progress_thread()?;
         Ok(engine)

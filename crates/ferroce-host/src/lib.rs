@@ -5,6 +5,7 @@
 pub mod descriptor;
 pub mod directory;
 mod host;
+pub mod instruments;
 mod link;
 mod link_layer;
 mod local;

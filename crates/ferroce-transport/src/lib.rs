@@ -21,6 +21,6 @@ pub use environment::{Environment, Ignored};
 pub use keys::{KeyTable, WindowKind};
 pub use memory::{Atomic, Fault, Memory, Payload};
 pub use outlet::{Discard, Gather, Outlet, Piece};
-pub use queue_pair::{Datagram, QueuePair, Setup};
+pub use queue_pair::{Datagram, QueuePair, Setup, Traffic, Unfinished};
 pub use receive_queue::{Receive, ReceiveQueue};
 pub use request::{Binding, SendData, SendOperation, SendRequest, Target};

@@ -46,6 +46,7 @@ mod backend;
 pub mod cm;
 mod endpoint;
 mod error;
+pub mod faults;
 mod macros;
 #[cfg(doctest)]
 mod misuse;

@@ -105,6 +105,16 @@ impl Connections {
         self.notices.pop_front()
     }
 
+    /// How far a connection has come, in one word.
+    pub(crate) fn stage(&self, local_id: u32) -> &'static str {
+        match self.all.get(&local_id).map(|connection| connection.state) {
+            Some(State::Established) => "established",
+            Some(State::DisconnectSent | State::DisconnectReceived) => "disconnecting",
+            Some(State::Timewait | State::Closed) | None => "disconnected",
+            Some(_) => "connecting",
+        }
+    }
+
     /// The depths agreed or asked for so far: responder resources, then initiator depth.
     pub(crate) fn depths(&self, local_id: u32) -> (u8, u8) {
         let queue_pair = &self.all[&local_id].queue_pair;

@@ -17,6 +17,7 @@ mod ports;
 mod query;
 mod request;
 mod resolve;
+mod survey;
 mod values;
 
 use std::collections::VecDeque;
@@ -30,6 +31,7 @@ use infiniband::Administration;
 use listen::Listeners;
 use ports::Ports;
 use rustc_hash::FxHashMap;
+pub use survey::IdStatus;
 pub use values::{Addresses, Id, IdOption, Membership, Offer};
 
 use crate::ib::Connections;

@@ -170,6 +170,18 @@ impl<P: Platform> Id<P> {
     pub(super) fn await_acknowledgements(&self, call: &str, group: Option<u64>) {
         let blocking = |item: &&Item| group.is_none() || item.group == group;
         let mut state = lock(&self.outstanding.state);
+        if let Some(time) = self.engine().patience() {
+            let pending = |state: &mut (Vec<Item>, _)| state.0.iter().any(|item| blocking(&item));
+            state.1 += 1;
+            let waited = self.outstanding.changed.wait_timeout_while(state, time, pending);
+            state = waited.unwrap_or_else(PoisonError::into_inner).0;
+            state.1 -= 1;
+            if let Some(Item { kind, .. }) = state.0.iter().find(blocking) {
+                self.engine().report(format_args!(
+                    "unacknowledged event: {call} waits for rdma_ack_cm_event of {kind:?}"
+                ));
+            }
+        }
         let (changed, mut patient) = (&self.outstanding.changed, true);
         state.1 += 1;
         while let Some(item) = state.0.iter().find(blocking) {

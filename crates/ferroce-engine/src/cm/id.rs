@@ -173,7 +173,12 @@ impl<P: Platform> Id<P> {
 
     /// Finds the path. An event follows.
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
-        self.with(|machine, world, _| machine.resolve_route(world, self.key, timeout))
+        self.with(|machine, world, _| {
+            if let Some(Address::Ip(destination)) = machine.addresses(self.key)?.destination {
+                self.engine.check_not_loopback(destination.ip())?;
+            }
+            machine.resolve_route(world, self.key, timeout)
+        })
     }
 
     /// Its addresses, device and paths.

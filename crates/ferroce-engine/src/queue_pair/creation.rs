@@ -8,6 +8,7 @@ use ferroce_types::{QpAttributes, QpCapacity, QpMask, QpType, Result, ensure, er
 
 use super::QueuePair;
 use super::conversation::Conversation;
+use super::probe::Probe;
 use super::session::{Session, State};
 use crate::completion_queue::round_up;
 use crate::lifetime::{Lifetime, Retained};
@@ -96,6 +97,7 @@ impl<P: Platform> Context<P> {
                 alternate: None,
                 scheduled: None,
                 conversation: Conversation::default(),
+                probe: Probe::for_new_queue_pair(engine),
             }),
             send_completions: send_completions.cloned(),
             receive_completions: receive_completions.cloned(),

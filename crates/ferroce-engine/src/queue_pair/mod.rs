@@ -4,6 +4,7 @@ mod conversation;
 mod creation;
 mod migration;
 mod modification;
+mod probe;
 mod receiving;
 mod session;
 

@@ -21,12 +21,15 @@ impl<P: Platform> QueuePair<P> {
         may_hold: bool,
     ) -> bool {
         let mut session = self.staged_session(staged);
+        let probed = session.state.probe.is_some().then(|| inbox.is_recorded());
         loop {
             let for_it = |arrival: &Arrival<'_, _>| arrival.header.destination_qp == self.number;
             let Some(arrival) = inbox.peek().filter(for_it) else {
                 return may_hold && session.consider_holding_ack();
             };
-            let bounce = self.deliver(&mut session, &arrival, None).err().and_then(|cause| {
+            let admitted = probed.map_or(Ok(()), |recorded| session.inspect(&arrival, recorded));
+            let outcome = admitted.and_then(|()| self.deliver(&mut session, &arrival, None));
+            let bounce = outcome.err().and_then(|cause| {
                 self.engine.drops().count(cause);
                 arrival.bounce_target()
             });

@@ -9,6 +9,7 @@ use ferroce_wire::Header;
 use super::QueuePair;
 use super::conversation::Conversation;
 use super::migration::Alternate;
+use super::probe::Probe;
 use crate::address::{Destination, Reach};
 use crate::{AddressHandle, Link, Platform, lock};
 
@@ -20,6 +21,7 @@ pub(super) struct State<P: Platform> {
     /// The deadline that the engine's timers hold for it.
     pub(super) scheduled: Option<Instant>,
     pub(super) conversation: Conversation,
+    pub(super) probe: Option<Box<Probe>>,
 }
 
 pub(super) struct Session<'a, P: Platform> {
@@ -31,7 +33,7 @@ pub(super) struct Session<'a, P: Platform> {
 
 /// What the transport sees of the engine.
 pub(super) struct Surroundings<'a, P: Platform> {
-    qp: &'a QueuePair<P>,
+    pub(super) qp: &'a QueuePair<P>,
     now: Option<Instant>,
     pub(super) staged: Option<&'a mut Staged>,
 }
@@ -65,8 +67,11 @@ impl<P: Platform> Session<'_, P> {
     /// Changes the link. With none, everything sent is lost, and the timers notice.
     pub(super) fn set_link(&mut self, link: Option<P::Link>) {
         let link = link.filter(|link| !link.is_dead());
+        let impaired = self.state.probe.as_ref().is_some_and(|probe| probe.is_lossy());
         let path = match (&link, self.state.destination) {
-            (Some(_), Some(Destination { flow, reach: Reach::OtherHost })) => {
+            (Some(_), Some(Destination { flow, reach }))
+                if reach == Reach::OtherHost || impaired =>
+            {
                 Some(self.surroundings.qp.engine.path_to(flow.destination))
             }
             (Some(_), _) => None,
@@ -79,6 +84,9 @@ impl<P: Platform> Session<'_, P> {
     /// Sends what is waiting.
     #[inline]
     pub(super) fn transmit(&mut self) {
+        if self.state.probe.is_some() {
+            return self.transmit_probed();
+        }
         let State { transport, link, conversation, .. } = &mut *self.state;
         if transport.has_output() && !(self.holds_ack && transport.owes_only_ack()) {
             match link {
@@ -98,7 +106,10 @@ impl<P: Platform> Session<'_, P> {
     /// Tells the link that the queue pair has stopped.
     #[cold]
     pub(super) fn withdraw(&mut self, peer: u32) {
-        let State { transport, link, .. } = &mut *self.state;
+        let State { transport, link, probe, .. } = &mut *self.state;
+        if let Some(probe) = probe {
+            probe.stop(link.as_ref(), self.surroundings.qp.number);
+        }
         let abandoned = transport.take_abandoned_replies();
         if let Some(link) = link {
             link.revoke(self.surroundings.qp.number, None);

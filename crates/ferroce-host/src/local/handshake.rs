@@ -51,7 +51,11 @@ impl Credentials {
     }
 
     pub fn is_same_user(self) -> bool {
-        self.process != 0 && self.user == rustix::process::geteuid().as_raw()
+        self.process != 0 && self.has_own_user_id()
+    }
+
+    pub fn has_own_user_id(self) -> bool {
+        self.user == rustix::process::geteuid().as_raw()
     }
 }
 

@@ -82,6 +82,10 @@ impl Peer {
     #[cold]
     fn try_borrowing(&self) -> bool {
         let process = self.credentials.process;
+        // A payload that is to be recorded must be in the ring.
+        if self.rings.captures()[0] != 0 {
+            return false;
+        }
         let borrows = self.credentials.is_same_user() && loan::can_borrow(&self.rings, process);
         if !borrows {
             tracing::info!(
@@ -210,6 +214,11 @@ impl Inbox<Region> for RingInbox<'_> {
 
     fn bounce(&mut self, source_qp: u32) {
         self.peer.bounce(source_qp);
+    }
+
+    fn is_recorded(&self) -> bool {
+        let [own, peers] = self.peer.rings.captures();
+        own == peers
     }
 }
 

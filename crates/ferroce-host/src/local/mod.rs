@@ -65,6 +65,11 @@ impl Peer {
         self.dead.load(Ordering::Acquire)
     }
 
+    /// Tells the peer, before anything is sent, which capture has all that this process sends.
+    pub fn announce_capture(&self, identity: u64) {
+        self.rings.set_capture(identity);
+    }
+
     pub fn mark_dead(&self) {
         self.dead.store(true, Ordering::Release);
     }

@@ -32,6 +32,8 @@ const WANTS_ROOM: usize = 384;
 const BORROWS: usize = 512;
 /// Where a side has mapped the segment.
 const MAPPED_AT: usize = 520;
+/// The identity of the capture that a side writes, or 0.
+const CAPTURE: usize = 528;
 
 /// For which records a side wants its doorbell rung, once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -190,6 +192,15 @@ impl Rings {
 
     pub fn set_borrows(&self, borrows: bool) {
         self.shared.word(self.own + BORROWS).store(borrows.into(), Ordering::Release);
+    }
+
+    pub fn set_capture(&self, identity: u64) {
+        self.shared.word(self.own + CAPTURE).store(identity, Ordering::Release);
+    }
+
+    /// The captures that this side and the peer write.
+    pub fn captures(&self) -> [u64; 2] {
+        [self.own, self.other].map(|side| self.shared.word(side + CAPTURE).load(Ordering::Acquire))
     }
 
     #[inline]

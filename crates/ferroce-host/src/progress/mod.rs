@@ -35,6 +35,7 @@ pub use self::switchboard::Listener;
 use self::switchboard::Switchboard;
 use crate::Host;
 use crate::descriptor::Descriptor;
+use crate::instruments::Console;
 use crate::local::Peer;
 use crate::udp::Wire;
 
@@ -43,6 +44,7 @@ const KICK: u64 = 0;
 const ALARM: u64 = 1;
 const NETWORK: u64 = 2;
 const WIRE: u64 = 3;
+pub const CONSOLE: u64 = 4;
 
 /// A process, and the device and inode of one of its files.
 type Identity = (Pid, u64, u64);
@@ -70,13 +72,14 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(network_monitor: BorrowedFd<'_>) -> Result<Self> {
+    pub fn new(network_monitor: BorrowedFd<'_>, console: &Console, capture: u64) -> Result<Self> {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
         let kick = Descriptor::open(|| rustix::event::eventfd(0, flags));
         let kick = kick.map_err(|error| Error::system("making an event descriptor", error))?;
-        let (alarm, switchboard) = (Alarm::new()?, Switchboard::new()?);
+        let (alarm, switchboard) = (Alarm::new()?, Switchboard::new(capture)?);
         switchboard.add(&kick, KICK, EventFlags::IN | EventFlags::ET)?;
         switchboard.add(&alarm, ALARM, EventFlags::IN | EventFlags::ET)?;
+        switchboard.add(console, CONSOLE, EventFlags::IN | EventFlags::ET)?;
         switchboard.add(network_monitor, NETWORK, EventFlags::IN)?;
         Ok(Self {
             attendance: Attendance::default(),

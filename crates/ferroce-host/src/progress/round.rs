@@ -80,4 +80,8 @@ impl<I: Inbox<Region>> Inbox<Region> for Watched<'_, I> {
     fn bounce(&mut self, source_qp: u32) {
         self.inbox.bounce(source_qp);
     }
+
+    fn is_recorded(&self) -> bool {
+        self.inbox.is_recorded()
+    }
 }

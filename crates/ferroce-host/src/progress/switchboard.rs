@@ -27,6 +27,8 @@ pub struct Switchboard {
     by_process: Mutex<FxHashMap<i32, Arc<Peer>>>,
     /// Listeners whose callers found no free descriptor.
     starved: Mutex<Vec<u64>>,
+    /// The identity of the capture that this process writes, which each peer is told; or 0.
+    capture: u64,
 }
 
 enum Line {
@@ -43,7 +45,7 @@ pub struct Listener {
 }
 
 impl Switchboard {
-    pub fn new() -> Result<Self> {
+    pub fn new(capture: u64) -> Result<Self> {
         let epoll = Descriptor::open(|| epoll::create(CreateFlags::CLOEXEC));
         Ok(Self {
             epoll: epoll.map_err(|error| Error::system("making an epoll set", error))?,
@@ -51,6 +53,7 @@ impl Switchboard {
             lines: Mutex::default(),
             by_process: Mutex::default(),
             starved: Mutex::default(),
+            capture,
         })
     }
 
@@ -196,6 +199,9 @@ impl Switchboard {
     }
 
     fn insert(&self, line: Line) -> Result<()> {
+        if let Line::Link(peer) = &line {
+            peer.announce_capture(self.capture);
+        }
         let token = self.new_token();
         let mut lines = lock(&self.lines);
         ensure!(

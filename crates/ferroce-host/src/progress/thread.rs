@@ -11,7 +11,7 @@ use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 
 use super::poller::Caller;
-use super::{ALARM, KICK, NETWORK, Round, WIRE};
+use super::{ALARM, CONSOLE, KICK, NETWORK, Round, WIRE};
 use crate::host::now;
 use crate::local::{Peer, Wake};
 use crate::{Host, lock};
@@ -127,6 +127,7 @@ impl Worker {
             }
             KICK => {}
             ALARM => self.timer_went_off = true,
+            CONSOLE => host.console.serve(host),
             NETWORK => host.follow_network(),
             WIRE => {
                 progress.wire_is_armed.store(false, Release);

@@ -31,6 +31,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         payload: &impl Payload<M>,
     ) -> Result<(), Ignored> {
         self.admit(header)?;
+        self.traffic.received_bytes += u64::from(payload.length());
         if header.qkey != self.attributes.qkey {
             return Err(Ignored::Qkey);
         }
@@ -98,6 +99,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let keys = self.keys.within(environment.keys(), self.setup.domain);
         self.sends.payload(work.data, 0, work.length, keys).read(buffer)?;
         environment.send_datagram(address, &header, buffer);
+        self.traffic.sent_bytes += u64::from(work.length);
         Ok(())
     }
 }

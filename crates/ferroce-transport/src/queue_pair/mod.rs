@@ -2,6 +2,7 @@
 
 mod answers;
 mod datagram;
+mod inspection;
 mod migration;
 mod posting;
 mod replies;
@@ -17,6 +18,7 @@ use ferroce_types::{
 use ferroce_wire::{Header, Psn, Service};
 
 pub use self::datagram::Datagram;
+pub use self::inspection::{Traffic, Unfinished};
 use self::requester::Requester;
 use self::responder::Responder;
 use crate::key_cache::KeyCache;
@@ -57,6 +59,7 @@ pub struct QueuePair<M, A> {
     receives: ReceiveQueue,
     requester: Requester,
     responder: Responder,
+    traffic: Traffic,
 }
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
@@ -74,6 +77,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             receives: ReceiveQueue::new(setup.domain, receive_requests, receive_sges),
             requester: Requester::default(),
             responder: Responder::default(),
+            traffic: Traffic::default(),
         }
     }
 
@@ -211,6 +215,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         self.admit(header)?;
         let mtu = self.attributes.path_mtu;
         let length = payload.length();
+        self.traffic.received_bytes += u64::from(length);
         // Packets of another size than ours are what a peer with the wrong path MTU sends.
         let whole_packets = match burst_mtu {
             Some(theirs) if theirs != mtu => length <= theirs.min(mtu).bytes(),

@@ -127,6 +127,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         (header.first, header.last) = (*first, burst == *length);
         let mtu = self.attributes.path_mtu;
         outlet.transmit(&header, mtu, burst, span)?;
+        self.traffic.sent_bytes += u64::from(burst);
         *psn = psn.after(mtu.packets(burst));
         remote.address += u64::from(burst);
         *length -= burst;

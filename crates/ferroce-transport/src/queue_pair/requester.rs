@@ -145,6 +145,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let keys = self.keys.within(environment.keys(), self.setup.domain);
         let payload = self.sends.payload(work.data, position, length, keys);
         outlet.transmit(&header, mtu, length, payload)?;
+        self.traffic.sent_bytes += u64::from(length);
         Ok(Some(mtu.packets(length)))
     }
 
@@ -219,6 +220,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let reliable = self.is_reliable();
         let requester = &mut self.requester;
         let fresh = requester.next == requester.highest;
+        self.traffic.retransmitted_packets += if fresh { 0 } else { packets.into() };
         requester.next += u64::from(packets);
         requester.highest = requester.highest.max(requester.next);
         let finished = requester.next == self.sends.works[requester.cursor].end_psn;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use ferroce_engine::Engine;
 use ferroce_engine::cm::{self, EventDetail, IdOption};
 use ferroce_host::Host;
+use ferroce_host::instruments::failures;
 use ferroce_types::cm::{Address, PathRecord, PortSpace};
 use ferroce_types::{
     Access, AsyncEventKind, Gid, QpAttributes, QpMask, QpState, QpType, Result, limits,
@@ -29,6 +30,7 @@ impl EventChannel {
     }
 
     pub fn create_id(&self, space: PortSpace, qp_type: QpType, token: u64) -> Result<Id> {
+        failures::check("rdma_create_id")?;
         let id = cm::Id::new(&self.engine, &self.channel, space, qp_type)?;
         id.set_token(token);
         Ok(Id::new(id))
@@ -100,18 +102,22 @@ impl Id {
     }
 
     pub fn bind(&self, address: Address) -> Result<()> {
+        failures::check("rdma_bind_addr")?;
         self.id().bind(address)
     }
 
     pub fn listen(&self, backlog: u32) -> Result<()> {
+        failures::check("rdma_listen")?;
         self.id().listen(backlog as i32)
     }
 
     pub fn resolve_address(&self, source: Option<Address>, to: Address, _: Duration) -> Result<()> {
+        failures::check("rdma_resolve_addr")?;
         self.id().resolve_address(source, to)
     }
 
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
+        failures::check("rdma_resolve_route")?;
         self.id().resolve_route(timeout)
     }
 
@@ -172,11 +178,13 @@ impl Id {
     }
 
     pub fn connect(&self, offer: Offer<'_>) -> Result<()> {
+        failures::check("rdma_connect")?;
         self.set_ece(&offer)?;
         self.id().connect(Some(offer.parameters), offer.private_data)
     }
 
     pub fn accept(&self, offer: Offer<'_>) -> Result<()> {
+        failures::check("rdma_accept")?;
         self.set_ece(&offer)?;
         self.id().accept(Some(offer.parameters), offer.private_data)
     }

@@ -8,6 +8,7 @@ use ferroce_engine::{
     SharedQueueAttributes, Target, WindowKind,
 };
 use ferroce_host::Host;
+use ferroce_host::instruments::failures;
 use ferroce_types::{
     Access, AddressVector, Completion, Gid, QpAttributes, QpCapacity, QpMask, QpType, Result, Sge,
 };
@@ -28,10 +29,12 @@ owner! {
 
 impl Context {
     pub fn create_domain(&self) -> Result<Domain> {
+        failures::check("ibv_alloc_pd")?;
         self.0.allocate_domain().map(Domain)
     }
 
     pub fn create_channel(&self) -> Result<Channel> {
+        failures::check("ibv_create_comp_channel")?;
         self.0.create_channel().map(Channel)
     }
 }
@@ -41,6 +44,7 @@ impl Domain {
     ///
     /// The device may use the memory, as `access` allows, until the region is deregistered.
     pub unsafe fn register(&self, start: *mut u8, length: usize, access: Access) -> Result<Region> {
+        failures::check("ibv_reg_mr")?;
         // SAFETY: the caller promises the same.
         let memory = unsafe { ferroce_host::Region::borrow(start, length, access)? };
         self.0.register(Arc::new(memory), start.addr() as u64, access).map(Region)
@@ -51,6 +55,7 @@ impl Domain {
     }
 
     pub fn create_address_handle(&self, address: &AddressVector) -> Result<AddressHandle> {
+        failures::check("ibv_create_ah")?;
         self.0.create_address_handle(address).map(AddressHandle)
     }
 
@@ -60,6 +65,7 @@ impl Domain {
         sges: u32,
         token: usize,
     ) -> Result<SharedQueue> {
+        failures::check("ibv_create_srq")?;
         let queue =
             self.0.create_shared_queue(&SharedQueueAttributes { requests, sges, limit: 0 })?;
         queue.source().set_token(token as u64);
@@ -74,6 +80,7 @@ impl Domain {
         capacity: QpCapacity,
         token: usize,
     ) -> Result<(QueuePair, QpCapacity)> {
+        failures::check("ibv_create_qp")?;
         let queue_pair = self.0.context().create_queue_pair(&QueuePairSetup {
             qp_type,
             domain: Some(&self.0),
@@ -113,6 +120,7 @@ impl Channel {
     }
 
     pub fn create_queue(&self, capacity: u32, token: usize) -> Result<CompletionQueue> {
+        failures::check("ibv_create_cq")?;
         let setup =
             CompletionQueueSetup { channel: Some(&self.0), ..CompletionQueueSetup::new(capacity) };
         let queue = self.0.context().create_completion_queue(&setup)?;
@@ -168,6 +176,7 @@ impl QueuePair {
     }
 
     pub fn modify(&self, attributes: &QpAttributes, mask: QpMask) -> Result<()> {
+        failures::check("ibv_modify_qp")?;
         self.0.modify(attributes, mask)
     }
 

@@ -1,0 +1,272 @@
+//! A queue pair's way to and from its link while packets are recorded, impaired or checked.
+
+use std::collections::VecDeque;
+
+use ferroce_transport::{Discard, Fault, Gather, Memory, Outlet, Payload, Unfinished};
+use ferroce_types::{Instant, Mtu, QpType};
+use ferroce_wire::{Acknowledgement, Header, Psn, packet};
+
+use super::QueuePair;
+use super::session::{Session, State};
+use crate::instruments::{DelayLine, Dice, Fate};
+use crate::{
+    Arrival, DropCause, Engine, Faults, Flow, Link, Platform, QueuePairStatus, Recorder, lock,
+};
+
+/// With this much held back, the queue pair must wait.
+const MOST_HELD_BYTES: usize = 1 << 20;
+const LARGEST_BURST: u32 = 64 << 10;
+
+#[derive(Default)]
+pub(super) struct Probe {
+    /// The decisions for its requests and its responses, if it is under faults.
+    dice: Option<[Dice; 2]>,
+    held: DelayLine<(Header, Mtu)>,
+    /// When the engine has been asked to call back for `held`.
+    wake: Option<Instant>,
+    /// The unanswered requests, each with the digest that its data had when it was posted.
+    watched: VecDeque<(Unfinished, Option<u64>)>,
+    watched_until: u64,
+    has_reported: bool,
+}
+
+impl Probe {
+    pub(super) fn for_new_queue_pair<P: Platform>(engine: &Engine<P>) -> Option<Box<Self>> {
+        let probe = || Box::new(Self { dice: engine.new_dice(), ..Self::default() });
+        engine.is_instrumented().then(probe)
+    }
+
+    /// Whether even a local link may lose its packets.
+    pub(super) fn is_lossy(&self) -> bool {
+        self.dice.is_some()
+    }
+
+    /// Sends the held packets that are due by `now`. Returns when the next is.
+    fn release<M: Memory>(
+        &mut self,
+        link: &impl Link<M>,
+        number: u32,
+        now: Instant,
+    ) -> Option<Instant> {
+        let mut outlet = link.open(number);
+        self.held.release(now, |(header, mtu), payload| {
+            let length = payload.len() as u32;
+            (length == 0 || outlet.room(length).is_some())
+                && outlet.transmit(header, *mtu, length, payload).is_ok()
+        })
+    }
+
+    /// Lets all that is held go, since the queue pair has stopped.
+    pub(super) fn stop<M: Memory>(&mut self, link: Option<&impl Link<M>>, number: u32) {
+        link.map(|link| self.release(link, number, Instant(u64::MAX)));
+        *self = Self { dice: self.dice, has_reported: self.has_reported, ..Self::default() };
+    }
+}
+
+/// Where bursts go once they are plain bytes.
+trait Sink<M> {
+    fn room(&mut self, wanted: u32) -> Option<u32>;
+    fn send(&mut self, header: &Header, mtu: Mtu, payload: &[u8]) -> Result<(), Fault>;
+}
+
+struct Direct<O>(O);
+
+impl<M: Memory, O: Outlet<M>> Sink<M> for Direct<O> {
+    fn room(&mut self, wanted: u32) -> Option<u32> {
+        self.0.room(wanted)
+    }
+
+    fn send(&mut self, header: &Header, mtu: Mtu, payload: &[u8]) -> Result<(), Fault> {
+        self.0.transmit(header, mtu, payload.len() as u32, payload)
+    }
+}
+
+/// Cuts bursts into packets, and gives each its fate.
+struct Impaired<'a, P: Platform> {
+    engine: &'a Engine<P>,
+    faults: Faults,
+    now: Instant,
+    dice: &'a mut [Dice; 2],
+    held: &'a mut DelayLine<(Header, Mtu)>,
+    was_full: bool,
+    upset_response: bool,
+}
+
+impl<P: Platform> Sink<P::Memory> for Impaired<'_, P> {
+    fn room(&mut self, wanted: u32) -> Option<u32> {
+        self.was_full |= self.held.bytes() >= MOST_HELD_BYTES;
+        (!self.was_full).then_some(wanted)
+    }
+
+    fn send(&mut self, burst: &Header, mtu: Mtu, payload: &[u8]) -> Result<(), Fault> {
+        let (count, is_response) =
+            (mtu.packets(payload.len() as u32), burst.operation.is_response());
+        let mut parts = payload.chunks(mtu.bytes() as usize);
+        for index in 0..count {
+            let Fate { copies, reordered, delay } =
+                self.dice[usize::from(is_response)].decide(&self.faults);
+            self.upset_response |= is_response && (copies == 0 || reordered);
+            if copies == 0 {
+                self.engine.drops().count(DropCause::Injected);
+            }
+            let (header, part) = (packet::cut(burst, index, count), parts.next().unwrap_or(&[]));
+            (0..copies).for_each(|_| self.held.hold(self.now + delay, (header, mtu), part));
+        }
+        Ok(())
+    }
+}
+
+/// Copies each burst, and records it on its way to a sink. So nothing is ever lent.
+struct Tap<'a, M> {
+    recording: Option<(&'a dyn Recorder, Flow)>,
+    sink: &'a mut dyn Sink<M>,
+}
+
+impl<M: Memory> Outlet<M> for Tap<'_, M> {
+    fn room(&mut self, wanted: u32) -> Option<u32> {
+        self.sink.room(wanted.min(LARGEST_BURST))
+    }
+
+    fn transmit(
+        &mut self,
+        header: &Header,
+        mtu: Mtu,
+        length: u32,
+        payload: impl Gather<M>,
+    ) -> Result<(), Fault> {
+        let mut bytes = vec![0; length as usize];
+        payload.read(&mut bytes)?;
+        if let Some((recorder, flow)) = &self.recording {
+            recorder.record(flow, header, Some(mtu), &bytes);
+        }
+        self.sink.send(header, mtu, &bytes)
+    }
+}
+
+impl<P: Platform> Session<'_, P> {
+    /// Sends what is waiting, and what was held back and is now due.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn transmit_probed(&mut self) {
+        let QueuePair { engine, number, qp_type, context, .. } = self.surroundings.qp;
+        let State { transport, link, destination, probe: Some(probe), .. } = &mut *self.state
+        else {
+            return;
+        };
+        if engine.is_strict() && matches!(qp_type, QpType::Rc | QpType::XrcSend) {
+            while let Some(request) = transport.unfinished_after(probe.watched_until) {
+                probe.watched_until = request.end;
+                let digest = transport.digest(&mut self.surroundings, request);
+                probe.watched.push_back((request, digest));
+            }
+        }
+        let recording = engine.recorder().zip(destination.map(|it| it.flow));
+        let peer = transport.destination_qp();
+        let mut transmit = |sink: &mut dyn Sink<P::Memory>| {
+            transport.transmit(&mut self.surroundings, &mut Tap { recording, sink });
+        };
+        let Some(link) = link else { return transmit(&mut Direct(Discard)) };
+        loop {
+            let Probe { dice: Some(dice), held, .. } = &mut **probe else {
+                return transmit(&mut Direct(link.open(*number)));
+            };
+            let (faults, now) =
+                (engine.faults_on(context.device().index()), engine.platform().now());
+            let mut sink = Impaired {
+                engine,
+                faults,
+                now,
+                dice,
+                held,
+                was_full: false,
+                upset_response: false,
+            };
+            transmit(&mut sink);
+            let Impaired { was_full, upset_response, .. } = sink;
+            if upset_response {
+                // A local peer with no faults of its own runs no timer until it is told to.
+                link.bounce(peer);
+            }
+            let now = engine.release_time();
+            if let Some(due) = probe.release(link, *number, now)
+                && probe.wake.is_none_or(|wake| wake <= now || due < wake)
+            {
+                probe.wake = Some(due);
+                engine.schedule_queue_pair(*number, due);
+            }
+            if !was_full || probe.held.bytes() >= MOST_HELD_BYTES {
+                return;
+            }
+        }
+    }
+
+    /// Looks at a packet before the transport does. It may be `recorded` already.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn inspect(
+        &mut self,
+        arrival: &Arrival<'_, impl Payload<P::Memory>>,
+        recorded: bool,
+    ) -> Result<(), DropCause> {
+        let QueuePair { engine, context, .. } = self.surroundings.qp;
+        if engine.is_cut_off(context.device().index()) {
+            return Err(DropCause::Injected);
+        }
+        let back = self.state.destination.map(|it| it.flow).map(|flow| Flow {
+            source: flow.destination,
+            destination: flow.source,
+            ..flow
+        });
+        if let Some(recorder) = engine.recorder().filter(|_| !recorded)
+            && let Some(flow) = arrival.flow.or(back.as_ref())
+        {
+            let mut bytes = vec![0; arrival.payload.length() as usize];
+            if arrival.payload.read(&mut bytes).is_ok() {
+                recorder.record(flow, arrival.header, arrival.burst_mtu, &bytes);
+            }
+        }
+        self.check_send_buffers(arrival.header);
+        Ok(())
+    }
+
+    /// Checks the data of the requests that the program may reuse once `header` is handled.
+    fn check_send_buffers(&mut self, header: &Header) {
+        let State { transport, probe: Some(probe), .. } = &mut *self.state else { return };
+        let last = match header.acknowledgement {
+            // The peer's program may be answering anything that has been sent.
+            _ if !header.operation.is_response() => Psn::new(transport.query().send_psn).previous(),
+            Acknowledgement::Ack(_) => header.psn,
+            _ => header.psn.previous(),
+        };
+        let is_over = |(request, _): &mut (Unfinished, _)| {
+            Psn::new(request.end as u32).previous().since(last) <= 0
+        };
+        while let Some((request, before)) = probe.watched.pop_front_if(is_over) {
+            let digests = before.zip(transport.digest(&mut self.surroundings, request));
+            if digests.is_some_and(|(before, now)| before != now)
+                && !std::mem::replace(&mut probe.has_reported, true)
+            {
+                let QueuePair { engine, number, .. } = self.surroundings.qp;
+                engine.report(format_args!(
+                    "changed buffer: the data of send request {:#x} on QP {number:#x} changed \
+                     before the peer had it: wait for the completion, or send inline",
+                    request.id
+                ));
+            }
+        }
+    }
+}
+
+impl<P: Platform> QueuePair<P> {
+    pub(crate) fn status(&self) -> QueuePairStatus {
+        let State { transport, destination, .. } = &*lock(&self.state);
+        QueuePairStatus {
+            number: self.number,
+            qp_type: self.qp_type,
+            state: transport.state(),
+            device: self.context.device().clone(),
+            peer: destination.map(|it| (it.flow.destination, transport.destination_qp())),
+            traffic: transport.traffic(),
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Capture, faults, strict checks and status on Linux: their settings, files and sockets.
+
+pub mod capture;
+mod console;
+pub mod failures;
+pub mod remote;
+mod report;
+pub mod settings;
+
+use std::fmt;
+use std::sync::Arc;
+
+use ferroce_engine::{Engine, Injection};
+use ferroce_types::Result;
+
+use self::capture::Capture;
+pub(crate) use self::console::Console;
+use self::settings::Settings;
+use crate::{Host, lock};
+
+/// What the environment asks for, made ready before an engine starts.
+pub(crate) struct Prepared {
+    settings: Settings,
+    capture: Option<Capture>,
+}
+
+impl Prepared {
+    pub(crate) fn from_env() -> Result<Self> {
+        failures::plan_from_env();
+        let settings = Settings::from_env()?;
+        let capture = settings.capture.as_deref().map(Capture::open).transpose()?;
+        Ok(Self { settings, capture })
+    }
+
+    /// What tells the capture file from others; 0 if there is none.
+    pub(crate) fn capture_identity(&self) -> u64 {
+        self.capture.as_ref().map_or(0, Capture::identity)
+    }
+
+    pub(crate) fn install(self, engine: &Arc<Engine<Host>>) {
+        if let Some(capture) = self.capture {
+            engine.record_with(Box::new(capture));
+        }
+        if let Some(faults) = self.settings.faults {
+            engine.set_faults(faults);
+        }
+        if self.settings.strict {
+            engine.be_strict(print_finding);
+        }
+    }
+}
+
+impl Host {
+    /// Breaks or mends something in this process, if faults are allowed.
+    pub fn inject(&self, injection: Injection<'_>) -> Result<()> {
+        self.engine().check_process()?;
+        let _only_thread = lock(&self.following_network);
+        self.engine().inject(injection)
+    }
+}
+
+/// Writes one line with one system call, as the log does.
+fn print_finding(finding: fmt::Arguments<'_>) {
+    let line = format!("ferroce[{}] strict: {finding}\n", std::process::id());
+    let _ = rustix::io::write(std::io::stderr(), line.as_bytes());
+}
