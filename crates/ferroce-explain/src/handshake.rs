@@ -51,7 +51,7 @@ impl Handshake {
                 ends[from as usize].qp = Some(request.qp_number);
                 let (service, data) =
                     self.add_request(time, request.service_id, &request.private_data, ends);
-                let mtu = Mtu::from_raw(request.mtu.into()).map_or(0, Mtu::bytes);
+                let mtu = Mtu::from_raw(request.mtu).map_or(0, Mtu::bytes);
                 (Stage::Requested, format!("{service}, MTU {mtu}{data}"))
             }
             Message::SidrRequest(request) => {

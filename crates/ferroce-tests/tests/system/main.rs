@@ -9,6 +9,7 @@ mod faults;
 mod first_steps;
 mod harness;
 mod infiniband;
+mod instruments;
 mod programs;
 mod rsockets;
 mod sockets;

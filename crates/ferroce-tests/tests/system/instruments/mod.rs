@@ -1,0 +1,18 @@
+//! The ways to see and to break: capture, status, faults and strict checks.
+
+mod capture;
+mod faults;
+mod status;
+mod strict;
+
+use ferroce_tests::{Host, Job, c_program};
+
+/// An RDMA program under `ferroce run` with these flags.
+fn run<'a>(host: &'a Host, flags: &str, line: &str) -> Job<'a> {
+    host.ferroce(format!("run {flags} -- {line}"))
+}
+
+/// One mode of `c/provoke.c`.
+fn provoke<'a>(host: &'a Host, flags: &str, mode: &str) -> Job<'a> {
+    run(host, flags, &format!("{} {mode}", c_program("provoke")))
+}
