@@ -21,6 +21,8 @@ pub struct Context<P: Platform> {
     pub(crate) address_handles: Quota,
     /// Memory regions and windows.
     pub(crate) keys: Quota,
+    /// The protection domains that are the library's own.
+    pub(crate) lasting_domains: Quota,
 }
 
 impl<P: Platform> Context<P> {
@@ -34,6 +36,7 @@ impl<P: Platform> Context<P> {
             shared_queues: Quota::default(),
             address_handles: Quota::default(),
             keys: Quota::default(),
+            lasting_domains: Quota::default(),
         })
     }
 

@@ -127,6 +127,15 @@ fn every_link_type_and_clock_tells_the_same_story() {
     }
 }
 
+/// One round of `rping` within a host, as the first release of `--capture` wrote it.
+#[test]
+fn our_own_first_captures_stay_readable() {
+    let (text, summary) = explain(include_bytes!("version-1.pcapng"));
+    assert!(summary.error.is_none() && summary.packets == summary.frames, "{summary:?}");
+    let verdict = "ok: 6 messages of 192 bytes in all, then the client disconnected";
+    assert_eq!(verdicts(&text), [verdict]);
+}
+
 #[test]
 fn payloads_need_not_be_captured() {
     let whole = explain(&std::fs::read(path("immediate")).unwrap()).0;

@@ -202,7 +202,11 @@ static void unacknowledged_cm_event(void)
 
 static void lid(void)
 {
+	struct ibv_port_attr port;
+	open_device();
+	CHECK(!ibv_query_port(context, 1, &port) && !ibv_close_device(context));
 	here.is_global = 0;
+	here.dlid = port.lid;
 	set_up(IBV_QPT_RC, DEPTH);
 	tear_down();
 }

@@ -31,6 +31,8 @@ forward! {
 
     ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd =
         domain::ibv_alloc_pd(Context::of(context)).cast();
+    expect_lasting_domain(context: *mut ibv_context) -> () =
+        Context::of(context).iter().for_each(|opened| opened.context.expect_lasting_domain());
     ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int = domain::ibv_dealloc_pd(pd.cast());
 
     open_xrcd(context: *mut ibv_context, attr: &ibv_xrcd_init_attr) -> *mut ibv_xrcd =

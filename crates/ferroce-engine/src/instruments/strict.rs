@@ -12,6 +12,13 @@ use crate::{Context, Device, Engine, Platform, lock};
 /// A destroy that waits this long is not just waiting for another thread's turn.
 const SUSPICIOUS_WAIT: Duration = Duration::from_secs(1);
 
+impl<P: Platform> Context<P> {
+    /// Says that one of its protection domains is the library's own, and so no leak.
+    pub fn expect_lasting_domain(&self) {
+        self.lasting_domains.add();
+    }
+}
+
 impl<P: Platform> Engine<P> {
     /// Turns the strict checks on. Each finding goes to `reporter`. Only the first call counts.
     pub fn be_strict(&self, reporter: fn(fmt::Arguments<'_>)) {
@@ -71,6 +78,7 @@ impl<P: Platform> Engine<P> {
         let total = |quota: fn(&Context<P>) -> &Quota| {
             contexts.iter().map(|context| quota(context).count() as usize).sum()
         };
+        let domains: usize = total(|it| &it.domains);
         let counts = [
             (self.cm.count_ids(), "CM id"),
             (self.all_queue_pairs().len(), "queue pair"),
@@ -78,7 +86,7 @@ impl<P: Platform> Engine<P> {
             (total(|it| &it.completion_queues), "completion queue"),
             (total(|it| &it.keys), "memory key"),
             (total(|it| &it.address_handles), "address handle"),
-            (total(|it| &it.domains), "protection domain"),
+            (domains.saturating_sub(total(|it| &it.lasting_domains)), "protection domain"),
         ];
         let leaks: Vec<_> = (counts.into_iter().filter(|(count, _)| *count > 0))
             .map(|(count, what)| format!("{count} {what}{}", if count == 1 { "" } else { "s" }))

@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
-use ferroce_tests::{Host, Packets, ferroce_binary};
+use ferroce_tests::{Host, Packets, ferroce_binary, repository, stage};
 use ferroce_wire::icrc::Envelope;
 
 use super::run;
@@ -68,13 +68,23 @@ fn the_children_of_a_shell_share_one_capture() {
 #[test]
 fn one_side_alone_records_both_ways() {
     let (one, two) = Host::pair(1500);
-    for (server, address) in [(&one, IpAddr::from(one.ipv4())), (&two, two.ipv6().into())] {
-        let listener = server.rdma(format!("{RPING} -s -a {address}")).serve();
-        let client = format!("{RPING} -c -a {address}");
-        run(&one, "--capture out.pcapng", &client).succeeds();
-        listener.succeeds();
+    for (client, address) in [(&one, IpAddr::from(one.ipv4())), (&two, one.ipv6().into())] {
+        let line = format!("{RPING} -s -a {address}");
+        let server = run(&one, "--capture out.pcapng", &line).serve();
+        client.rdma(format!("{RPING} -c -a {address}")).succeeds();
+        server.succeeds();
         check(&one, address);
     }
+}
+
+#[test]
+fn a_capture_of_the_first_release_is_added_to() {
+    let host = Host::loopback_only();
+    let old = stage(repository().join("crates/ferroce-explain/tests/version-1.pcapng"));
+    host.user(format!("cp {old} old.pcapng")).succeeds();
+    host.rdma("rping -c -a 127.0.0.1 -p 7999").env("FERROCE_CAPTURE", "old.pcapng").output();
+    let story = host.ferroce("explain old.pcapng").succeeds().stdout;
+    assert!(story.contains("ok: 6 messages") && story.contains("nobody listens"), "{story}");
 }
 
 #[test]

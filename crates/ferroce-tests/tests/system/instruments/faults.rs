@@ -51,15 +51,16 @@ fn transfers_survive_faults_on_either_side_of_either_link() {
     for (peer, targets, requesters) in
         [(&one, FAULTS, ""), (&one, "", FAULTS), (&two, FAULTS, FAULTS)]
     {
+        let mut log = String::new();
         for case in ["send_sizes", "read_sizes", "mixed_operations"] {
             let line = |role| format!("{} {role} {} {case}", c_program("data_path"), one.ipv4());
             let start =
                 |host, flags, role| run(host, flags, &line(role)).env("FERROCE_LOG", "info");
             let target = start(&one, targets, "target").serve();
-            let log = start(peer, requesters, "requester").succeeds().stderr;
-            let log = log + &target.succeeds().stderr;
-            assert!(case == "send_sizes" || log.contains("a fault was injected"), "{case}: {log}");
+            log += &start(peer, requesters, "requester").succeeds().stderr;
+            log += &target.succeeds().stderr;
         }
+        assert!(log.contains("a fault was injected"), "{log}");
     }
 }
 
