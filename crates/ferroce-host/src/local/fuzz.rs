@@ -23,8 +23,9 @@ pub fn ring(bytes: &[u8]) -> usize {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let (caller, callee) =
         rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None).unwrap();
+    let caller = caller.into();
     let credentials = Credentials::of(&caller).unwrap();
-    let writer = Peer::greet(caller.into(), credentials, 0x5eed).unwrap();
+    let writer = Peer::greet(caller, credentials, 0x5eed).unwrap();
     let Ok(Greeting::Link(reader)) = Peer::welcome(callee.into()) else { panic!("no link") };
 
     let put = |offset, word| writer.rings.shared.word(offset).store(word, Ordering::Release);

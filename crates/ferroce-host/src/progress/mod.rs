@@ -146,17 +146,17 @@ fn identify(file: &Descriptor) -> Option<Identity> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::{AsFd, AsRawFd};
+    use std::os::fd::AsRawFd;
 
     use super::*;
 
     #[test]
     fn a_file_that_took_the_place_of_the_kick_is_noticed() {
-        let (reader, writer) = std::io::pipe().unwrap();
-        let progress = Progress::new(reader.as_fd()).unwrap();
-        assert!(progress.can_be_kicked());
+        let kick = Descriptor::open(|| rustix::event::eventfd(0, EventfdFlags::CLOEXEC)).unwrap();
+        let (identity, (_reader, writer)) = (identify(&kick), std::io::pipe().unwrap());
+        assert_eq!(identify(&kick), identity);
         // SAFETY: both descriptors are this test's own, and stay open.
-        unsafe { libc::dup3(writer.as_raw_fd(), progress.kick.as_raw_fd(), libc::O_CLOEXEC) };
-        assert!(!progress.can_be_kicked());
+        unsafe { libc::dup3(writer.as_raw_fd(), kick.as_raw_fd(), libc::O_CLOEXEC) };
+        assert_ne!(identify(&kick), identity);
     }
 }
