@@ -34,6 +34,12 @@ impl Staging {
         free.min(self.capacity - self.start())
     }
 
+    /// Whether bytes that could go inline are to be staged anyway: else the last few before the
+    /// ring's end would never be used up, and would limit every later request.
+    pub fn wants(&self, length: usize) -> bool {
+        length > 0 && length == self.room()
+    }
+
     pub fn has_room_for_grant(&self) -> bool {
         self.in_flight < self.depth + FOR_GRANTS
     }

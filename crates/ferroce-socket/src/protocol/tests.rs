@@ -148,6 +148,7 @@ fn staged_bytes_are_kept_until_their_request_completes() {
     let second = staging.begin();
     assert!(staging.room() == 0 && staging.has_room_for_grant());
     staging.complete(first);
+    assert!(staging.wants(1192) && !staging.wants(1191));
     assert_eq!((staging.room(), staging.fill(1192)), (1192, 7000..8192));
     assert_eq!(staging.room(), 5000);
     staging.complete(second);

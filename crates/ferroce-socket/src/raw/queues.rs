@@ -93,7 +93,8 @@ impl Queues {
     /// Writes `bytes` to the peer. Those too many to go inline must fit the staging ring's room.
     #[inline]
     pub fn post(&mut self, bytes: &[u8], to: Span, message: Option<Message>) -> Result<()> {
-        let source: Source<'_> = match bytes.len() <= self.settings.inline_bytes as usize {
+        let fits_inline = bytes.len() <= self.settings.inline_bytes as usize;
+        let source: Source<'_> = match fits_inline && !self.staging.wants(bytes.len()) {
             true => bytes.into(),
             false => self.outgoing.write(self.staging.fill(bytes.len()), bytes)?.into(),
         };
