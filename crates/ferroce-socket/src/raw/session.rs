@@ -16,7 +16,8 @@ use crate::protocol::{
 };
 
 /// The most bytes in one WRITE, so that the peer copies one out while the next is copied in.
-const MOST_PER_WRITE: usize = 32 << 10;
+/// On one host, less than this would go through the link's ring, at the cost of one more copy.
+const MOST_PER_WRITE: usize = 64 << 10;
 
 /// What a read does with the bytes that it copies.
 #[derive(Clone, Copy, Debug)]
