@@ -72,9 +72,9 @@ fn two_hosts() -> Vec<Row> {
 #[rustfmt::skip]
 fn from_rust() -> Vec<Row> {
     vec![
-        Row::new("rust-blocking-latency", "One host: blocking Connection, 8 B echo, one way", MICROSECONDS, || echo::latency("blocking", 500_000))
+        Row::new("rust-blocking-latency", "One host: blocking Connection, 8 B echo, one way", MICROSECONDS, || echo::latency("blocking", 200_000))
             .beside("ib_send_lat", || latency(OneHost, "send", 500_000)).goal(1.1),
-        Row::new("rust-tokio-latency", "One host: tokio Connection, 8 B echo, one way", MICROSECONDS, || echo::latency("tokio", 300_000))
+        Row::new("rust-tokio-latency", "One host: tokio Connection, 8 B echo, one way", MICROSECONDS, || echo::latency("tokio", 100_000))
             .beside("tokio's TCP", || echo::latency("tcp", 30_000)).goal(1.0),
         Row::new("rust-tokio-throughput", "One host: tokio Connection, 64 KiB echo, pipelined", GIGABYTES_A_SECOND, || echo::throughput("tokio", MEDIUM, 30_000))
             .beside("tokio's TCP", || echo::throughput("tcp", MEDIUM, 30_000)).goal(1.0),

@@ -13,6 +13,7 @@ mod procedure;
 mod receiving;
 mod responder;
 mod sending;
+mod spin;
 mod station;
 mod waiting;
 

@@ -79,6 +79,7 @@ impl Options {
         /// Messages in flight in each direction, each with a buffer of its own. The default is 16.
         queue_depth(messages: u32) => queue_depth = messages;
         /// How long a call polls before it sleeps. The default is 50 µs; zero saves the most CPU.
+        /// While waits keep outlasting it, only a few of them poll.
         spin(duration: Duration) => spin = duration;
         /// How long closing or dropping waits for what was sent to arrive. The default is 5 s.
         linger(duration: Duration) => linger = duration;

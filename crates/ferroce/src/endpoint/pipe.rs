@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::Options;
 use super::sending::Sending;
+use super::spin::Spinner;
 use super::waiting::Side;
 use crate::cm::{EventChannel, EventKind, Id};
 use crate::verbs::{
@@ -29,7 +30,7 @@ pub(crate) struct Pipe {
     pub(super) receives: CompletionQueue,
     pub(super) sending: Mutex<Sending>,
     pub max_message: usize,
-    pub(super) spin: Duration,
+    pub(super) spinner: Spinner,
     pub linger: Duration,
     pub(super) established: AtomicBool,
     /// Set once the queue pair is in the error state, so that nothing more will succeed.
@@ -63,7 +64,7 @@ impl Pipe {
             receives,
             sending: Mutex::new(Sending::new(domain, options)?),
             max_message: options.max_message,
-            spin: options.spin,
+            spinner: Spinner::new(options.spin),
             // There is nothing to wait for until the handshake is under way.
             linger: Duration::ZERO,
             established: AtomicBool::new(false),

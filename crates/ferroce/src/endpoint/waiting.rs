@@ -7,16 +7,15 @@
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::{MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Pipe;
+use super::spin::Spin;
 use crate::Result;
 use crate::sync::{Deadline, lock, sleep};
 use crate::verbs::CompletionChannel;
 
 const ATTEMPTS_PER_CLOCK_READING: u32 = 32;
-/// After this long, the peer may be waiting for our core.
-const SELFISH_SPIN: Duration = Duration::from_micros(10);
 
 /// Which completions a waiter needs.
 #[derive(Clone, Copy)]
@@ -50,9 +49,11 @@ impl Pipe {
         self.sends.channel()
     }
 
-    /// How long polling may pay. The end of the handshake is not found by polling.
-    pub fn spin_time(&self) -> Duration {
-        if self.established.load(Acquire) { self.spin } else { Duration::ZERO }
+    /// Starts to spin, unless the handshake is unfinished: its end is not found by polling.
+    #[inline]
+    pub fn spin(&self, timeout: Option<Duration>) -> Spin<'_> {
+        let most = if self.established.load(Acquire) { timeout } else { Some(Duration::ZERO) };
+        self.spinner.start(most.unwrap_or(Duration::MAX))
     }
 
     /// Arms a queue. The caller then makes its last attempt.
@@ -86,19 +87,14 @@ impl Pipe {
         if let Some(done) = attempt()? {
             return Ok(done);
         }
-        let (start, deadline) = (Instant::now(), Deadline::after(timeout));
-        let spin = self.spin_time().min(timeout.unwrap_or(Duration::MAX));
-        let mut spun = Duration::ZERO;
-        while spun < spin {
-            if spun > SELFISH_SPIN {
-                std::thread::yield_now();
-            }
+        let (spin, deadline) = (self.spin(timeout), Deadline::after(timeout));
+        while spin.goes_on() {
             for _ in 0..ATTEMPTS_PER_CLOCK_READING {
                 if let Some(done) = attempt()? {
+                    spin.paid();
                     return Ok(done);
                 }
             }
-            spun = start.elapsed();
         }
         self.sleep_until(side, deadline, &mut attempt)
     }

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -128,10 +128,11 @@ impl<P: Piped> Driver<P> {
         if let Some(done) = attempt()? {
             return Ok(done);
         }
-        let (start, spin) = (Instant::now(), self.owner.pipe().spin_time());
-        while start.elapsed() < spin {
+        let spin = self.owner.pipe().spin(None);
+        while spin.goes_on() {
             for _ in 0..ATTEMPTS_PER_YIELD {
                 if let Some(done) = attempt()? {
+                    spin.paid();
                     return Ok(done);
                 }
             }

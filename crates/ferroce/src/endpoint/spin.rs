@@ -1,0 +1,80 @@
+//! Polling before a sleep, for as long as that has been paying.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+/// After this long, the peer may be waiting for our core.
+const SELFISH: Duration = Duration::from_micros(10);
+/// After so many waits in a row that outlast their spin, the peer is slow or the host is busy.
+const MISSES_ALLOWED: u32 = 4;
+/// Then only one wait in so many spins, to find out whether that is still so.
+const PROBE_INTERVAL: u32 = 32;
+
+/// A pipe's limit on spinning, and its recent luck.
+pub(super) struct Spinner {
+    limit: Duration,
+    misses: AtomicU32,
+}
+
+impl Spinner {
+    pub fn new(limit: Duration) -> Self {
+        Self { limit, misses: AtomicU32::new(0) }
+    }
+
+    /// Starts a spin of at most `most`.
+    #[inline]
+    pub fn start(&self, most: Duration) -> Spin<'_> {
+        let misses = self.misses.load(Relaxed);
+        let pays = misses < MISSES_ALLOWED || misses.is_multiple_of(PROBE_INTERVAL);
+        let limit = if pays { self.limit.min(most) } else { Duration::ZERO };
+        Spin { misses: &self.misses, start: Instant::now(), limit }
+    }
+}
+
+/// One wait's spinning.
+pub(crate) struct Spin<'a> {
+    misses: &'a AtomicU32,
+    start: Instant,
+    limit: Duration,
+}
+
+impl Spin<'_> {
+    /// Whether to make another burst of attempts. If not, the spin counts as a miss.
+    #[inline]
+    pub fn goes_on(&self) -> bool {
+        let mut spun = self.start.elapsed();
+        if spun > SELFISH && spun < self.limit {
+            std::thread::yield_now();
+            spun = self.start.elapsed();
+        }
+        if spun >= self.limit {
+            self.misses.fetch_add(1, Relaxed);
+        }
+        spun < self.limit
+    }
+
+    /// Notes that an attempt succeeded.
+    #[inline]
+    pub fn paid(&self) {
+        self.misses.store(0, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spinning_stops_when_it_does_not_pay_and_resumes_when_a_probe_does() {
+        let spinner = Spinner::new(Duration::from_nanos(1));
+        let miss = |_: &u32| {
+            let spin = spinner.start(Duration::MAX);
+            while spin.goes_on() {}
+            !spin.limit.is_zero()
+        };
+        assert_eq!(Vec::from_iter((0..70).filter(miss)), [0, 1, 2, 3, 32, 64]);
+        spinner.start(Duration::MAX).paid();
+        assert_eq!((0..10).filter(miss).count(), 4);
+    }
+}
