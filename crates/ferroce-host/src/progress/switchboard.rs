@@ -17,6 +17,8 @@ use crate::lock;
 const FIRST_TOKEN: u64 = 16;
 /// Links and silent callers together. Each link maps half a mebibyte.
 const MOST_CONNECTIONS: usize = 16384;
+/// A caller speaks right after it connects, so more than this many silent ones mean no good.
+const MOST_SILENT: usize = 128;
 
 pub struct Switchboard {
     epoll: Descriptor,
@@ -210,7 +212,10 @@ impl Switchboard {
             "all {MOST_CONNECTIONS} local links are in use"
         );
         match &line {
-            Line::Silent(socket) => self.add(socket, token, EventFlags::IN)?,
+            Line::Silent(socket) => {
+                self.add(socket, token, EventFlags::IN)?;
+                hang_up_on_the_longest_silent(&mut lines);
+            }
             Line::Link(peer) => self.add(&**peer, token, EventFlags::IN)?,
             Line::Listener(_) => {}
         }
@@ -223,8 +228,41 @@ impl Switchboard {
     }
 }
 
+/// Keeps callers that never speak from using up the program's descriptors.
+fn hang_up_on_the_longest_silent(lines: &mut FxHashMap<u64, Line>) {
+    let silent = || lines.iter().filter(|(_, line)| matches!(line, Line::Silent(_)));
+    if silent().count() >= MOST_SILENT
+        && let Some(oldest) = silent().map(|(token, _)| *token).min()
+    {
+        tracing::warn!("hung up on a local process that connected and said nothing");
+        lines.remove(&oldest);
+    }
+}
+
 impl AsFd for Switchboard {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::net::{AddressFamily, SocketType, socketpair};
+
+    use super::*;
+
+    #[test]
+    fn only_so_many_silent_callers_are_kept() {
+        let switchboard = Switchboard::new(0).unwrap();
+        let call = |_| {
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let (caller, callee) =
+                socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None).unwrap();
+            switchboard.welcome(callee.into());
+            caller
+        };
+        let callers: Vec<_> = (0..MOST_SILENT + 5).map(call).collect();
+        assert_eq!(lock(&switchboard.lines).len(), MOST_SILENT);
+        assert_eq!(rustix::io::read(callers.last().unwrap(), &mut [0]), Err(Errno::AGAIN));
     }
 }

@@ -85,7 +85,8 @@ impl ProtectionDomain {
 
 /// Memory that requests and peers may use (`ibv_mr`).
 ///
-/// Dropping it takes the peers' access away, as soon as no slice of it is left.
+/// Dropping it takes the peers' access away, as soon as no slice of it is left, and no
+/// [window](super::MemoryWindow) that was bound to it.
 #[must_use = "dropping a region deregisters it"]
 pub struct MemoryRegion(pub(super) Arc<Registration>);
 

@@ -15,6 +15,8 @@ const WORD: usize = size_of::<u64>();
 ///
 /// Peers may write it at any time, so it is never lent out as a byte slice: copy bytes in and out,
 /// or use it as atomic words. A copy that races with a write may see some old and some new bytes.
+/// The software device copies as an adapter's DMA does, with no atomics, so a race detector reports
+/// such a race.
 ///
 /// It belongs to no device. Register it in any number of domains, with
 /// [`ProtectionDomain::register`](super::ProtectionDomain::register) or
