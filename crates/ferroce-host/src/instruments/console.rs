@@ -26,6 +26,8 @@ use crate::{Host, directory, lock};
 /// The process ID and a random number follow.
 pub(super) const PREFIX: &str = "status/";
 pub(super) const SUCCESS: &str = "ok";
+/// Comes before the answer to a fault, which may end the process before it can say more.
+pub(super) const STARTING: &str = "starting";
 pub(super) const LONGEST_MESSAGE: usize = 512;
 const MOST_SILENT_CALLERS: usize = 16;
 
@@ -81,7 +83,7 @@ fn answer(host: &Host, caller: &Descriptor) -> bool {
     if rustix::net::recv(caller, &mut [0], RecvFlags::DONTWAIT) != Err(Errno::AGAIN) {
         return true;
     }
-    let outcome = perform(host, &String::from_utf8_lossy(&request[..length]));
+    let outcome = perform(host, caller, &String::from_utf8_lossy(&request[..length]));
     let files: Vec<_> = outcome.iter().flatten().map(AsFd::as_fd).collect();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -95,7 +97,7 @@ fn answer(host: &Host, caller: &Descriptor) -> bool {
     true
 }
 
-fn perform(host: &Host, request: &str) -> Result<Option<Descriptor>> {
+fn perform(host: &Host, caller: &Descriptor, request: &str) -> Result<Option<Descriptor>> {
     let injection = match request.split_once(' ').unwrap_or((request, "")) {
         ("status", _) => return store(report::describe(host).as_bytes()).map(Some),
         ("remove-device", name) => Injection::RemoveDevice(name),
@@ -106,6 +108,7 @@ fn perform(host: &Host, request: &str) -> Result<Option<Descriptor>> {
         }
         _ => bail!(EOPNOTSUPP, "its release of ferroce does not know this request"),
     };
+    let _ = rustix::net::send(caller, STARTING.as_bytes(), SendFlags::NOSIGNAL);
     host.inject(injection).map(|()| None)
 }
 

@@ -11,7 +11,7 @@ use ferroce_types::{Errno, Error, Result, bail, ensure, error};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
 
-use super::console::{LONGEST_MESSAGE, PREFIX, SUCCESS};
+use super::console::{LONGEST_MESSAGE, PREFIX, STARTING, SUCCESS};
 use crate::descriptor::Descriptor;
 use crate::directory;
 use crate::local::Credentials;
@@ -91,6 +91,9 @@ fn hear(socket: &Descriptor, deadline: Instant) -> Result<Option<String>> {
         _ => return Ok(None),
     };
     let text = String::from_utf8_lossy(&text[..length]);
+    if text == STARTING {
+        return hear(socket, deadline + PATIENCE).map(|answer| answer.or(Some(String::new())));
+    }
     ensure!(text == SUCCESS, EINVAL, "{text}");
     let file = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next().map(File::from),
