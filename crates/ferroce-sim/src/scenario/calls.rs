@@ -69,6 +69,12 @@ impl Scenario {
     }
 
     fn deregister_in_use(&mut self, end: usize) {
+        if self.random.chance(50) {
+            // While its data is on the way, or lent to a local peer.
+            self.post_send(end, false);
+            let latest = self.ends[end].requests.last().and_then(|it| it.local.as_ref());
+            return latest.iter().for_each(|local| local.memory.release());
+        }
         let end = &self.ends[end];
         let requests = end.requests[end.ended..].iter().filter_map(|it| it.local.as_ref());
         let local = requests.chain(end.receives.iter().map(|(_, memory)| memory));

@@ -147,6 +147,21 @@ impl Scenario {
         };
         if kind != Kind::Established {
             assert!(self.may_fail(end), "end {end} got {kind:?}, {status}, for no reason");
+        } else if self.mischief > 0 && self.random.chance(10) {
+            // While the peer may still be waiting for the RTU.
+            self.make_any_call(end);
+        }
+        if status < 0 && matches!(kind, Kind::Disconnected | Kind::Unreachable) && !self.is_stormy {
+            // A DREQ is repeated for longer than any outage lasts.
+            let peer = self.ends[end].peer.map(|peer| &self.ends[peer]);
+            let peer = peer.filter(|peer| peer.id.is_some() && peer.peer == Some(end));
+            let is_ignored = peer.is_some_and(|peer| {
+                matches!(
+                    (phase, peer.phase),
+                    (Disconnecting, Accepted | Established) | (Accepted, Disconnecting)
+                )
+            });
+            assert!(!is_ignored, "end {end} timed out, and a DREQ was never heeded");
         }
         if kind == Kind::Disconnected && self.random.chance(70) {
             let outcome = id.disconnect();

@@ -1,9 +1,13 @@
 //! Shared receive queues, XRC, draining, and completion events.
 
-use ferroce_engine::{CompletionQueueSetup, QueuePairSetup, SharedQueueAttributes, Target};
+use ferroce_engine::{
+    CompletionQueueSetup, QueuePairSetup, SharedQueueAttributes, Target, WindowKind,
+};
 use ferroce_sim::{Endpoint, Tuning};
 use ferroce_types::CompletionStatus::{RemoteInvalidRequest, Success};
-use ferroce_types::{AsyncEventKind, QpAttributes, QpMask, QpState, QpType, SendFlags};
+use ferroce_types::{
+    AsyncEventKind, Errno, QpAttributes, QpMask, QpState, QpType, SendFlags, limits,
+};
 
 use crate::pair::{AGES, MOMENT, OPEN, Pair, SEND, WAYS, Way, only, pattern, post, statuses};
 
@@ -136,4 +140,22 @@ fn a_completion_queue_that_overruns_says_so_once() {
     (0..6).for_each(|_| pair.post(SEND, &[]));
     assert_eq!(pair.client.async_events(), [AsyncEventKind::CqError]);
     assert_eq!(statuses(&pair.client), [Success; 3]);
+}
+
+#[test]
+fn past_the_stated_limits_comes_a_refusal_until_something_is_destroyed() {
+    let end = Pair::unconnected(Way::Local, QpType::Rc, false).client;
+    let create = || end.context.create_queue_pair(&setup(&end, QpType::Rc));
+    (1..limits::QUEUE_PAIRS).for_each(|_| drop(create().unwrap()));
+    assert_eq!(create().err().map(|error| error.errno()), Some(Errno::ENOMEM));
+    end.qp.destroy().unwrap();
+    assert!(create().is_ok());
+
+    // Regions and windows share their keys.
+    let region = end.register(Vec::new(), OPEN);
+    let allocate = || end.domain.allocate_window(WindowKind::Type1);
+    (1..limits::MEMORY_KEYS).for_each(|_| drop(allocate().unwrap()));
+    assert_eq!(allocate().err().map(|error| error.errno()), Some(Errno::ENOMEM));
+    region.release();
+    assert!(allocate().is_ok());
 }
