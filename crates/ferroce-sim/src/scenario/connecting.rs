@@ -147,9 +147,10 @@ impl Scenario {
         };
         if kind != Kind::Established {
             assert!(self.may_fail(end), "end {end} got {kind:?}, {status}, for no reason");
-        } else if self.mischief > 0 && self.random.chance(10) {
+        } else if self.mischief > 0 && self.random.chance(15) {
             // While the peer may still be waiting for the RTU.
-            self.make_any_call(end);
+            self.disturb(end);
+            self.advance(end, id.disconnect(), Disconnecting);
         }
         if status < 0 && matches!(kind, Kind::Disconnected | Kind::Unreachable) && !self.is_stormy {
             // A DREQ is repeated for longer than any outage lasts.
