@@ -152,17 +152,15 @@ impl Scenario {
             self.disturb(end);
             self.advance(end, id.disconnect(), Disconnecting);
         }
-        if status < 0 && matches!(kind, Kind::Disconnected | Kind::Unreachable) && !self.is_stormy {
-            // A DREQ is repeated for longer than any outage lasts.
+        if status < 0 && !self.ends[end].was_cut_off {
             let peer = self.ends[end].peer.map(|peer| &self.ends[peer]);
             let peer = peer.filter(|peer| peer.id.is_some() && peer.peer == Some(end));
-            let is_ignored = peer.is_some_and(|peer| {
-                matches!(
-                    (phase, peer.phase),
-                    (Disconnecting, Accepted | Established) | (Accepted, Disconnecting)
-                )
+            // A peer that knows of a DREQ need not answer it, until its program disconnects too.
+            let is_owed = peer.is_some_and(|peer| match phase {
+                Disconnecting => matches!(peer.phase, Accepted | Established),
+                _ => peer.phase != Removed,
             });
-            assert!(!is_ignored, "end {end} timed out, and a DREQ was never heeded");
+            assert!(!is_owed, "end {end} timed out, though it could reach its peer");
         }
         if kind == Kind::Disconnected && self.random.chance(70) {
             let outcome = id.disconnect();
@@ -240,8 +238,9 @@ impl Scenario {
 
     fn add_end(&mut self, mut end: End) -> usize {
         end.id.iter().for_each(|id| id.set_token(self.ends.len() as u64 + 1));
-        end.is_disturbed |= !end.is_local && self.is_stormy
+        end.was_cut_off = !end.is_local && self.is_stormy
             || self.outages.iter().any(|outage| outage.disturbs(&end));
+        end.is_disturbed |= end.was_cut_off;
         self.ends.push(end);
         self.ends.len() - 1
     }

@@ -47,6 +47,8 @@ pub struct End {
     pub address: Option<Arc<AddressHandle<Sim>>>,
     pub peer: Option<usize>,
     pub is_disturbed: bool,
+    /// Whether the network may have kept its peer's messages from it.
+    pub was_cut_off: bool,
     pub requests: Vec<Request>,
     /// How many of `requests` have ended.
     pub ended: usize,
@@ -124,6 +126,7 @@ impl End {
             address: None,
             peer: None,
             is_disturbed: false,
+            was_cut_off: false,
             requests: Vec::new(),
             ended: 0,
             served: 0,

@@ -103,7 +103,8 @@ impl Scenario {
         self.note(what, format_args!("{kind:?} for {duration:?}"));
         let until = self.simulation.now() + duration;
         let outage = Outage { kind, until, is_brief: duration <= BRIEF };
-        self.disturb_where(|end| outage.disturbs(end));
+        self.ends.iter_mut().for_each(|end| end.was_cut_off |= outage.disturbs(end));
+        self.disturb_where(|end| end.was_cut_off);
         self.outages.push(outage);
         self.switch(kind, true);
     }
