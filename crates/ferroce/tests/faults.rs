@@ -40,7 +40,7 @@ fn calls_packets_and_devices_fail_on_command() {
 
         let devices = || Backend::software().unwrap().devices().unwrap().len();
         injector.remove_device("fe_eth0").unwrap();
-        assert!(!matches!(client.receive(), Ok(Some(_))), "the connection has ended");
+        assert_eq!(client.receive().unwrap_err().kind(), ferroce::ErrorKind::NoDevice);
         assert_eq!(devices(), 1);
         injector.restore("fe_eth0").unwrap();
         assert_eq!(devices(), 2);

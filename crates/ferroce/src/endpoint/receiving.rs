@@ -7,7 +7,7 @@ use super::Pipe;
 use crate::macros::debug_by;
 use crate::sync::lock;
 use crate::verbs::{AsyncEventKind, Completion, CompletionStatus};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The bytes of a received message, in the buffer that they landed in.
 ///
@@ -59,7 +59,7 @@ debug_by!(Message<'_>: len);
 
 impl Pipe {
     /// Gives the next message or, after the last one, the end of the connection.
-    #[inline]
+    #[inline(always)]
     pub fn try_receive(&self) -> Result<Option<Option<Message<'_>>>> {
         // Read first: what arrived before the end is in the queue by then.
         let was_over = self.is_over();
@@ -90,7 +90,13 @@ impl Pipe {
     fn end(&self, status: CompletionStatus) -> Result<()> {
         match status {
             // If a send failed, that is the cause.
-            CompletionStatus::Flushed => self.reap(&mut lock(&self.sending))?,
+            CompletionStatus::Flushed => {
+                // A device that goes flushes the queues too, and its event may be unread.
+                if self.domain().context().port(1).is_err() {
+                    self.fail(Error::new(ErrorKind::NoDevice, "the connection's device is gone"));
+                }
+                self.reap(&mut lock(&self.sending))?;
+            }
             // Soft-RoCE reports a message that is too long as an operation error.
             CompletionStatus::LocalLength | CompletionStatus::LocalOperation => {
                 let advice = format!("Options::max_message is {} here", self.max_message);

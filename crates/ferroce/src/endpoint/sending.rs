@@ -177,7 +177,7 @@ impl Pipe {
     }
 
     /// The send queue, if a request may be posted to it now.
-    #[inline]
+    #[inline(always)]
     fn room(&self) -> Result<Option<MutexGuard<'_, Sending>>> {
         let mut sending = lock(&self.sending);
         if sending.in_flight() == sending.depth {
@@ -191,7 +191,7 @@ impl Pipe {
         Ok((established && sending.in_flight() < sending.depth).then_some(sending))
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(&self, sending: &mut Sending, request: SendRequest<'_>, pooled: bool) -> Result<()> {
         let request = request.id(sending.posted << 1 | u64::from(pooled));
         if let Err((error, buffer)) =

@@ -86,7 +86,7 @@ impl Completion {
     }
 
     /// Takes the request's buffer back, if it had one.
-    #[inline]
+    #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
         self.buffer
     }

@@ -168,7 +168,7 @@ impl CompletionQueue {
     }
 
     /// Gives a completion what its request owned. False if its queue pair was reset or dropped.
-    #[inline]
+    #[inline(always)]
     fn claim(&self, completion: &mut Completion) -> bool {
         let raw = &mut completion.raw;
         if !ledger::is_ticket(raw.id) {

@@ -58,7 +58,7 @@ impl Owner {
 }
 
 impl Entry {
-    #[inline]
+    #[inline(always)]
     pub fn needs_ticket(&self) -> bool {
         self.memory.is_some()
             || self.handle.is_some()
@@ -96,7 +96,7 @@ impl Ledger {
     /// Calls `post` with the identifier for the device, and keeps `entry` if that succeeds.
     ///
     /// The lock is held throughout, so a completion is never claimed before its entry is there.
-    #[inline]
+    #[inline(always)]
     pub fn post(
         &self,
         entry: Entry,
@@ -125,7 +125,7 @@ impl Ledger {
     }
 
     /// Takes a completed request's entry out, unless that has been released.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&self, ticket: u64) -> Option<Entry> {
         let (mut book, index) = (lock(&self.book), (ticket & INDEX) as u32);
         let slot = book.slots.get_mut(index as usize)?.take_if(|slot| slot.ticket == ticket)?;
@@ -153,7 +153,7 @@ impl Ledger {
     }
 
     /// Posts a receive into `sink`, which has been checked.
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(
         &self,
         owner: Owner,

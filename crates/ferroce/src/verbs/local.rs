@@ -103,7 +103,7 @@ impl<'a> Local<'a> {
     }
 
     /// Checks what a device would not, or only by breaking the connection.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, domain: &ProtectionDomain, sges: u32, inline_bytes: u32) -> Result<()> {
         match self {
             Self::Owned(owned) => {
@@ -123,7 +123,7 @@ impl<'a> Local<'a> {
     }
 
     /// Parts what the device is told from what must be kept. `room` holds a list of one.
-    #[inline]
+    #[inline(always)]
     pub fn split(self, room: &'a mut [Sge; 1]) -> (Data<'a>, Option<Owned>) {
         match self {
             Self::Owned(owned) => {
@@ -136,6 +136,7 @@ impl<'a> Local<'a> {
         }
     }
 
+    #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
         match self {
             Self::Owned(owned) => owned.into_buffer(),
@@ -161,7 +162,7 @@ impl Owned {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
         match self {
             Self::Buffer(buffer) => Some(buffer),

@@ -143,6 +143,7 @@ impl QueuePair {
     }
 
     /// The sizes that it got, which are at least those that were asked for.
+    #[inline(always)]
     pub fn capacity(&self) -> QpCapacity {
         self.0.capacity
     }
@@ -214,7 +215,7 @@ impl QueuePair {
     }
 
     /// Starts a request. It never waits: a full queue gives [`QueueFull`](crate::ErrorKind).
-    #[inline]
+    #[inline(always)]
     pub fn post_send(&self, request: SendRequest<'_>) -> Result<(), PostError> {
         if let Err(error) = self.check_send(&request) {
             return Err(PostError::new(error, request.local.into_buffer()));
@@ -252,13 +253,13 @@ impl QueuePair {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_receive(&self, sink: &Local<'_>) -> Result<()> {
         require!(self.0.shared.is_none(), "post receives to the shared receive queue instead");
         sink.check(self.domain(), self.0.capacity.receive_sges, 0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_send(&self, request: &SendRequest<'_>) -> Result<()> {
         let Inner { qp_type, capacity, domain, .. } = &*self.0;
         request.check(*qp_type)?;

@@ -113,7 +113,7 @@ impl<'a> SendRequest<'a> {
     }
 
     /// Sets the identifier that the completion repeats.
-    #[inline]
+    #[inline(always)]
     pub fn id(self, id: u64) -> Self {
         Self { id, ..self }
     }
@@ -152,7 +152,7 @@ impl<'a> SendRequest<'a> {
     }
 
     /// Providers read a request by its queue pair's type, so a mismatch must not reach them.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check(&self, qp_type: QpType) -> Result<()> {
         use SendOperation::{CompareSwap, FetchAdd, Read, Send};
         if qp_type == QpType::Ud {

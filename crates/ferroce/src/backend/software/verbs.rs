@@ -203,7 +203,7 @@ impl QueuePair {
     /// # Safety
     ///
     /// The device may use the listed memory until the request completes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_send(
         &self,
         work: &Work<'_>,
