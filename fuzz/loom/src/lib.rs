@@ -48,7 +48,8 @@ mod segment {
         pub fn create() -> Result<(Self, Descriptor)> {
             let rings = [SIZE - 2 * RING_BYTES, SIZE - RING_BYTES].map(|start| start..start + 256);
             let offsets = (0..2048).chain(rings.into_iter().flatten()).step_by(8);
-            let words: Words = Arc::new(offsets.map(|offset| (offset, AtomicU64::new(0))).collect());
+            let words: Words =
+                Arc::new(offsets.map(|offset| (offset, AtomicU64::new(0))).collect());
             MADE.set(Some(Arc::clone(&words)));
             Ok((Self(words), real::io::stdin()))
         }

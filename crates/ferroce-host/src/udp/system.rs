@@ -105,8 +105,12 @@ pub fn set_number(socket: &Descriptor, level: c_int, name: c_int, value: c_int) 
 
 /// Makes `program` choose among the sockets that share this one's port.
 pub fn steer_with(socket: &Descriptor, program: &[libc::sock_filter]) -> io::Result<()> {
-    let program =
-        libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+    /// `sock_fprog` with its padding spelled out, or Valgrind would report that.
+    #[repr(C)]
+    struct Description([u16; size_of::<usize>() / 2], *const libc::sock_filter);
+    let mut length = [0; _];
+    length[0] = program.len() as u16;
+    let program = Description(length, program.as_ptr());
     // SAFETY: the kernel reads the description, and at most as many instructions as there are.
     let status = checked(|| unsafe {
         let (value, size) = ((&raw const program).cast(), size_of_val(&program) as _);

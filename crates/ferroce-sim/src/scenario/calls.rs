@@ -94,9 +94,11 @@ impl Scenario {
         let endpoint = self.endpoint(end);
         match choice {
             0 => {
-                let before = endpoint.qp.query().unwrap();
+                // Any call may send what is waiting.
+                let query = || QpAttributes { send_psn: 0, ..endpoint.qp.query().unwrap() };
+                let before = query();
                 assert!(endpoint.qp.modify(&QpAttributes::default(), mask | QpMask::CAP).is_err());
-                assert_eq!(endpoint.qp.query().unwrap(), before, "a refused change had an effect");
+                assert_eq!(query(), before, "a refused change had an effect");
             }
             1 if endpoint.shared_queue.is_none() => {
                 // A reset discards the completions that have not been polled.

@@ -72,7 +72,7 @@ impl Scenario {
             self.random.pick(&[QpType::Rc, QpType::Rc, QpType::Rc, QpType::Uc, QpType::Ud]);
         let (first, ipv6) = (self.ends.len(), self.random.chance(30));
         let is_local = processes[0].host == processes[1].host;
-        for side in 0..2 {
+        for (side, device) in devices.iter().enumerate() {
             let [own, other] = [side, 1 - side].map(|side| processes[side].index);
             let end = self.add_end(End {
                 qp_type,
@@ -80,7 +80,7 @@ impl Scenario {
                 is_disturbed: tuning.rnr_retry != 7,
                 ..End::new(own, other, is_local, Phase::Established)
             });
-            self.equip(end, &devices[side]);
+            self.equip(end, device);
         }
         for side in 0..2 {
             let peer_qp = self.endpoint(first + 1 - side).qp.number();
@@ -191,7 +191,7 @@ impl Scenario {
         &mut self,
         end: usize,
         id: &Id<Sim>,
-        call: fn(&Id<Sim>, Option<ConnectionParameters>, &[u8]) -> Result<()>,
+        call: impl Fn(&Id<Sim>, Option<ConnectionParameters>, &[u8]) -> Result<()>,
     ) -> Result<()> {
         let device = id.location()?.device;
         self.equip(end, &device.ok_or(ferroce_types::error!(ENODEV, "the device is gone"))?);

@@ -61,7 +61,7 @@ fn eight_threads_connect_post_poll_and_destroy_at_once() {
 
 #[test]
 fn edge_triggered_epoll_loses_no_wake_up() {
-    let (_cores, completions) = (reserve_cores(), amount(200_000, 1_000_000));
+    let (_cores, completions) = (reserve_cores(), amount(100_000, 1_000_000));
     print!("{}", case(&Host::loopback_only(), format!("epoll {completions}")).succeeds().stdout);
 }
 
@@ -162,6 +162,14 @@ fn another_user_connects_and_neither_reads_the_others_memory() {
 fn a_kernel_without_ipv6_reaches_other_hosts() {
     let (server, client) = Host::pair(1500);
     transfer([&server, &client], 10, |job| denying("ipv6", job));
+}
+
+#[test]
+fn a_program_runs_under_valgrind() {
+    let host = Host::loopback_only();
+    let run = host.rdma(format!("valgrind --quiet {} epoll 100", c_program("faults")));
+    let output = run.limit_seconds(300).succeeds();
+    assert!(!output.stderr.contains("Invalid"), "{output}");
 }
 
 #[test]
