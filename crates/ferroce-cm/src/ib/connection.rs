@@ -163,6 +163,8 @@ pub(super) struct Unanswered {
     pub(super) interval: Duration,
     /// Whether an MRA has lengthened `interval`.
     pub(super) extended: bool,
+    /// Whether it has yet to be sent for the first time.
+    pub(super) waiting: bool,
 }
 
 #[derive(Debug)]

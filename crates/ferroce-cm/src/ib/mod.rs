@@ -6,6 +6,7 @@
 mod attributes;
 mod connection;
 mod handshake;
+mod pacing;
 mod request;
 mod sidr;
 mod teardown;
@@ -20,6 +21,7 @@ pub(crate) use connection::{Course, QpPath};
 use ferroce_types::cm::{ConnectionParameters, Ece};
 use ferroce_types::{Instant, Result, bail, ensure, error};
 use ferroce_wire::mad::{CmMad, Message, RejectReason, SidrReply};
+use pacing::Pacer;
 pub(crate) use request::{Proposal, path_of, refuse, request_parameters};
 use rustc_hash::FxHashMap;
 pub(crate) use sidr::refuse_lookup;
@@ -74,6 +76,7 @@ pub(crate) struct Connections {
     open_lookups: BTreeSet<(IpAddr, u32)>,
     /// At most one for each connection.
     deadlines: BTreeSet<(Instant, u32)>,
+    pacer: Pacer,
     /// The connection whose request was the last to be accepted.
     last_accepted: Option<u32>,
     notices: VecDeque<(Id, Notice)>,
@@ -87,6 +90,17 @@ impl Connections {
         incoming: &Incoming<'_>,
         mad: &CmMad,
     ) -> Result<()> {
+        let is_answer = matches!(
+            mad.message,
+            Message::Reject(_)
+                | Message::Reply(_)
+                | Message::DisconnectReply(_)
+                | Message::SidrReply(_)
+        );
+        if is_answer && !incoming.local {
+            self.pacer.settle(incoming.envelope.source);
+            self.send_waiting(environment);
+        }
         match &mad.message {
             Message::Receipt(receipt) => self.handle_receipt(environment, receipt),
             Message::Reject(reject) => self.handle_reject(environment, reject),

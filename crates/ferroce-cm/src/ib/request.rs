@@ -108,6 +108,8 @@ impl Connections {
         message: Message,
         modifier: u32,
     ) -> Result<u32> {
+        // An earlier message's failure says nothing about one that waits for its turn.
+        _ = environment.check_sent();
         self.send_reliably(environment, local_id, message, modifier);
         environment.check_sent().map(|()| local_id).inspect_err(|_| {
             self.close(local_id);

@@ -125,6 +125,7 @@ impl Connections {
             match connection.state {
                 State::ReplySent | State::Established | State::DisconnectSent => {
                     connection.transaction = transaction;
+                    self.send_if_waiting(environment, local_id);
                     self.enter(local_id, State::DisconnectReceived);
                     self.tell(local_id, Notice::Disconnected { cause: None });
                     return Ok(());
@@ -173,6 +174,9 @@ impl Connections {
                 self.disconnect(environment, local_id)
             }
             State::DisconnectSent | State::Timewait | State::LookupSent | State::Closed => {}
+        }
+        if self.get(local_id).state == State::DisconnectSent {
+            self.send_if_waiting(environment, local_id);
         }
         self.close(local_id);
         self.all.remove(&local_id);

@@ -38,10 +38,12 @@ impl Unanswered {
 
 impl Connections {
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
-        self.deadlines.first().map(|&(deadline, _)| deadline)
+        let first = self.deadlines.first().map(|&(deadline, _)| deadline);
+        first.into_iter().chain(self.pacer.deadline()).min()
     }
 
     pub(crate) fn handle_timeout(&mut self, environment: &mut dyn Environment) {
+        self.send_waiting(environment);
         let now = environment.now();
         while let Some(&(deadline, local_id)) = self.deadlines.first()
             && deadline <= now
@@ -100,8 +102,38 @@ impl Connections {
             retries_left: connection.max_retries,
             interval: connection.response_time,
             extended: false,
+            waiting: true,
         }));
-        self.send_unanswered(environment, local_id);
+        let (way, is_reply) = (connection.way, connection.state == State::ReplySent);
+        if way.local
+            || is_reply
+            || self.pacer.admit(way.envelope.destination, local_id, environment.now())
+        {
+            self.send_if_waiting(environment, local_id);
+        }
+    }
+
+    /// Sends the requests whose turn has come.
+    pub(super) fn send_waiting(&mut self, environment: &mut dyn Environment) {
+        while let Some((host, local_id)) = self.pacer.release(environment.now()) {
+            if !self.send_if_waiting(environment, local_id) {
+                self.pacer.settle(host);
+            }
+        }
+    }
+
+    /// Sends a connection's message if it has yet to leave, and returns whether that was so.
+    pub(super) fn send_if_waiting(
+        &mut self,
+        environment: &mut dyn Environment,
+        local_id: u32,
+    ) -> bool {
+        let unanswered = self.all.get_mut(&local_id).and_then(|it| it.unanswered.as_mut());
+        let waited = unanswered.is_some_and(|unanswered| std::mem::take(&mut unanswered.waiting));
+        if waited {
+            self.send_unanswered(environment, local_id);
+        }
+        waited
     }
 
     fn send_unanswered(&mut self, environment: &mut dyn Environment, local_id: u32) {
