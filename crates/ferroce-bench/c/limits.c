@@ -81,6 +81,7 @@ static double cross_process_copy(void)
 {
 	struct iovec to = { sink, MIB }, from = { source, MIB };
 	pid_t other = fork();
+	MUST(other >= 0);
 	if (!other) {
 		alarm(30);
 		pause();

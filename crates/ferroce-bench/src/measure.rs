@@ -10,6 +10,8 @@ pub enum Place {
     OneHost,
     /// Two namespaces, on a veth pair with this MTU.
     Link(u32),
+    /// As `Link` with MTU 1500, where packets travel one by one and this percentage is lost each way.
+    Lossy(u32),
     /// As `OneHost` and `Link`, with the InfiniBand link layer.
     OneHostIb,
     LinkIb(u32),
@@ -29,6 +31,16 @@ impl Place {
             }
             Self::Link(mtu) | Self::LinkIb(mtu) => {
                 let (server, client) = Host::pair(mtu);
+                work(&server, &client)
+            }
+            Self::Lossy(percent) => {
+                let (server, client) = Host::pair(1500);
+                for host in [&server, &client] {
+                    host.disable_offloads();
+                    if percent > 0 {
+                        host.lose_packets(percent);
+                    }
+                }
                 work(&server, &client)
             }
             Self::Guest | Self::GuestKernel => {

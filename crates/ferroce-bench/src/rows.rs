@@ -1,7 +1,7 @@
 //! The rows. To add one, give it a function that takes a sample in a second or two.
 
 use crate::echo;
-use crate::measure::Place::{Guest, GuestKernel, Link, LinkIb, OneHost, OneHostIb};
+use crate::measure::Place::{Guest, GuestKernel, Link, LinkIb, Lossy, OneHost, OneHostIb};
 use crate::measure::{
     bandwidth, cmtime, latency, limit, message_rate, rping, rstream, scale, start_up, ucx,
 };
@@ -64,6 +64,8 @@ fn two_hosts() -> Vec<Row> {
             .beside("UDP with GSO", || limit(Link(9000), "udp_gso")),
         Row::new("link-write-1500", "Two hosts, MTU 1500: ib_write_bw, 64 KiB", GIGABYTES_A_SECOND, || bandwidth(Link(1500), "write", MEDIUM, 30_000))
             .beside("a TCP stream", || limit(Link(1500), "tcp_stream")).goal(0.7),
+        Row::new("link-write-lossy", "Two hosts, 1% loss each way: ib_write_bw, 64 KiB", GIGABYTES_A_SECOND, || bandwidth(Lossy(1), "write", MEDIUM, 2000))
+            .beside("no loss", || bandwidth(Lossy(0), "write", MEDIUM, 2000)).goal(0.25),
         Row::new("link-connections", "Two hosts: cmtime, 10,000 connections", A_SECOND, || cmtime(Link(1500), 10_000))
             .beside("TCP", || limit(Link(1500), "tcp_connect")).goal(1.0),
     ]
