@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use ferroce_types::{AsyncEventKind, Completion, CompletionStatus, Result, ensure, limits};
 
 use crate::lifetime::Lifetime;
-use crate::{Context, Engine, EventQueue, EventSource, Platform, lock};
+use crate::{Context, Engine, EventQueue, EventSource, Platform, Poller, lock};
 
 const WHAT: &str = "completion queue";
 const UNARMED: u8 = 0;
@@ -45,6 +45,8 @@ pub struct CompletionQueue<P: Platform> {
     engine: Arc<Engine<P>>,
     occupied: AtomicBool,
     armed: AtomicU8,
+    /// The thread that last found it empty.
+    poller: AtomicU8,
     entries: Mutex<Entries>,
     timestamps: bool,
     ignore_overrun: bool,
@@ -90,6 +92,7 @@ impl<P: Platform> Context<P> {
             engine: Arc::clone(self.engine()),
             occupied: false.into(),
             armed: UNARMED.into(),
+            poller: Poller::ANY.0.into(),
             entries: Mutex::new(Entries { queue: VecDeque::new(), capacity, overrun: false }),
             timestamps: setup.timestamps,
             ignore_overrun: setup.ignore_overrun,
@@ -144,7 +147,11 @@ impl<P: Platform> CompletionQueue<P> {
         self.engine.check_process()?;
         if !self.occupied.load(Ordering::Acquire) {
             // A program that polls an armed queue is about to sleep.
-            self.engine.platform().progress(self.armed.load(Ordering::Relaxed) == UNARMED);
+            let polling = self.armed.load(Ordering::Relaxed) == UNARMED;
+            let poller = self.engine.platform().progress(polling);
+            if poller != self.poller() {
+                self.poller.store(poller.0, Ordering::Relaxed);
+            }
             if !self.occupied.load(Ordering::Acquire) {
                 return Ok(0);
             }
@@ -197,6 +204,11 @@ impl<P: Platform> CompletionQueue<P> {
         }
         self.context.completion_queues.release();
         Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn poller(&self) -> Poller {
+        Poller(self.poller.load(Ordering::Relaxed))
     }
 
     /// Removes the completions of a queue pair.

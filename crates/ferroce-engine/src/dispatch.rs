@@ -1,6 +1,6 @@
 //! Takes each packet that arrives to whatever it is for.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use ferroce_transport::Payload;
 use ferroce_types::Mtu;
@@ -8,14 +8,17 @@ use ferroce_wire::{MANAGEMENT_QKEY, MANAGEMENT_QP, MULTICAST_QP, Service};
 
 use crate::blocks::{block_of, probe_number};
 use crate::queue_pair::Staged;
-use crate::{Arrival, DropCause, Engine, Inbox, Origin, Parcel, Platform, QueuePair};
+use crate::{Arrival, DropCause, Engine, Inbox, Origin, Parcel, Platform, Poller, QueuePair};
 
 const MANAGEMENT_BYTES: usize = 256;
+const RECENT: usize = 64;
 const LARGEST_PAYLOAD: usize = Mtu::Bytes4096.bytes() as usize;
 
 /// What the receiver of one link keeps between rounds, so that a round takes no shared lock.
 pub struct Dispatch<P: Platform> {
     last: Option<Arc<QueuePair<P>>>,
+    /// Earlier ones, by the low bits of their numbers. Empty until there has been a second.
+    recent: Vec<Weak<QueuePair<P>>>,
     staged: Staged,
     may_hold_acks: bool,
     holding: Vec<Arc<QueuePair<P>>>,
@@ -33,6 +36,27 @@ impl<P: Platform> Dispatch<P> {
         !self.holding.is_empty()
     }
 
+    /// The thread that looks after the queue pair that the last packet was for.
+    #[inline]
+    pub fn poller(&self) -> Poller {
+        self.last.as_ref().map_or(Poller::ANY, |qp| qp.poller())
+    }
+
+    /// Makes `last` the queue pair with this number.
+    fn turn_to(&mut self, engine: &Engine<P>, number: u32) {
+        let slot = number as usize % RECENT;
+        let known = self.recent.get(slot).and_then(Weak::upgrade);
+        let found = known.filter(|qp| qp.number() == number && qp.is_open()).or_else(|| {
+            let qp = engine.queue_pair(number)?;
+            if self.last.is_some() {
+                self.recent.resize_with(RECENT, Weak::new);
+                self.recent[slot] = Arc::downgrade(&qp);
+            }
+            Some(qp)
+        });
+        self.last = found;
+    }
+
     /// Sends the ACKs that are still held back.
     pub fn release_acks(&mut self) {
         self.holding.drain(..).for_each(|qp| qp.resume());
@@ -41,7 +65,13 @@ impl<P: Platform> Dispatch<P> {
 
 impl<P: Platform> Default for Dispatch<P> {
     fn default() -> Self {
-        Self { last: None, staged: Staged::default(), may_hold_acks: false, holding: Vec::new() }
+        Self {
+            last: None,
+            recent: Vec::new(),
+            staged: Staged::default(),
+            may_hold_acks: false,
+            holding: Vec::new(),
+        }
     }
 }
 
@@ -58,7 +88,7 @@ impl<P: Platform> Engine<P> {
             let Some(arrival) = inbox.peek() else { return };
             let number = arrival.header.destination_qp;
             if !dispatch.last.as_ref().is_some_and(|qp| qp.number() == number && qp.is_open()) {
-                dispatch.last = self.queue_pair(number);
+                dispatch.turn_to(self, number);
             }
             if let Some(qp) = &dispatch.last {
                 drop(arrival);

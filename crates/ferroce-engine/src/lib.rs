@@ -44,7 +44,9 @@ pub use events::{AsyncEvent, EventSource, Unacknowledged};
 pub use ferroce_transport::{Binding, SendData, SendOperation, Target, WindowKind};
 pub use instruments::{ConnectionStatus, Faults, Injection, QueuePairStatus, Recorder};
 pub use memory::{MemoryRegion, MemoryWindow};
-pub use platform::{Arrival, Flow, Inbox, Link, Origin, Parcel, Platform, PortPolicy, Signal};
+pub use platform::{
+    Arrival, Flow, Inbox, Link, Origin, Parcel, Platform, Poller, PortPolicy, Signal,
+};
 pub use queue_pair::{QueuePair, QueuePairSetup, ReceiveBatch, SendBatch, SendRequest};
 pub use shared_queue::{SharedQueue, SharedQueueAttributes};
 pub use xrc::XrcDomain;

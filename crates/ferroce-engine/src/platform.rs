@@ -62,12 +62,28 @@ pub trait Platform: Sized + Send + Sync + 'static {
     /// Whether the caller may bind ports below 1024.
     fn may_bind_privileged_ports(&self) -> bool;
 
-    /// Delivers what has arrived, on the calling thread. `polling` says that it will be back soon.
-    fn progress(&self, polling: bool);
+    /// Delivers what has arrived, on the calling thread, and says which that is. `polling` says that
+    /// it will be back soon.
+    fn progress(&self, polling: bool) -> Poller;
     /// Says that the program may now sleep, so arrivals must not wait for its next call.
     fn expect_sleep(&self);
     /// Makes progress for a few microseconds, or until `done`. Returns whether it is.
     fn spin(&self, done: impl FnMut() -> bool) -> bool;
+}
+
+/// A small number for a thread that polls, by which a platform keeps threads' traffic apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Poller(pub u8);
+
+impl Poller {
+    /// No thread in particular.
+    pub const ANY: Self = Self(u8::MAX);
+}
+
+impl Default for Poller {
+    fn default() -> Self {
+        Self::ANY
+    }
 }
 
 /// The host's rules for ports.
@@ -118,6 +134,8 @@ pub trait Link<M: Memory>: Clone + Send + Sync {
     /// Starts to send on behalf of the queue pair `source_qp`. If the outlet turns out full, the
     /// platform later calls [`Engine::resume`](crate::Engine::resume) with that number.
     fn open(&self, source_qp: u32) -> Self::Outlet<'_>;
+    /// Says which thread looks after the queue pair that has this copy of the link.
+    fn follow(&mut self, _: Poller) {}
     /// Sends one whole packet with its addresses, without waiting. Returns false if it was dropped.
     fn send_packet(&self, packet: &Parcel<'_>) -> bool;
     /// Tells a local peer that nothing answers its queue pair `destination_qp`.

@@ -3,13 +3,14 @@
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use ferroce_engine::{Engine, Flow, Platform, PortPolicy};
+use ferroce_engine::{Engine, Flow, Platform, Poller, PortPolicy};
 use ferroce_subnet::Subnet;
 use ferroce_types::{Instant, Result, Route};
 use rustix::time::ClockId;
 
 use crate::descriptor::fork_generation;
 use crate::instruments::{Console, Prepared};
+use crate::local::LocalLink;
 use crate::namespace::Namespace;
 use crate::netlink::Network;
 use crate::progress::{Listener, Progress};
@@ -171,7 +172,8 @@ impl Platform for Host {
 
     fn local_link(&self, name: &str) -> Result<Option<HostLink>> {
         let Some(socket) = directory::connect(&self.namespace, name)? else { return Ok(None) };
-        Ok(Some(HostLink::Local(self.progress.switchboard.link(socket, self.random())?)))
+        let peer = self.progress.switchboard.link(socket, self.random())?;
+        Ok(Some(HostLink::Local(LocalLink::new(peer))))
     }
 
     fn open_wire(&self) -> Result<()> {
@@ -212,8 +214,8 @@ impl Platform for Host {
     }
 
     #[inline]
-    fn progress(&self, polling: bool) {
-        self.poll(polling);
+    fn progress(&self, polling: bool) -> Poller {
+        self.poll(polling)
     }
 
     fn expect_sleep(&self) {

@@ -1,21 +1,19 @@
 //! Either kind of link, behind one type.
 
-use std::sync::Arc;
-
-use ferroce_engine::{Link, Parcel};
+use ferroce_engine::{Link, Parcel, Poller};
 use ferroce_transport::{Fault, Gather, Outlet};
 use ferroce_types::Mtu;
 use ferroce_wire::Header;
 
 use crate::Region;
-use crate::local::{LocalOutlet, Peer};
+use crate::local::{LocalLink, LocalOutlet};
 use crate::udp::{WireLink, WireOutlet};
 
 /// A way to a process of this host, or to a queue pair of another.
 #[derive(Clone)]
 pub enum HostLink {
     /// Through shared memory.
-    Local(Arc<Peer>),
+    Local(LocalLink),
     /// Through UDP.
     Wire(WireLink),
 }
@@ -34,27 +32,34 @@ impl Link<Region> for HostLink {
     #[inline]
     fn open(&self, source_qp: u32) -> HostOutlet<'_> {
         match self {
-            Self::Local(peer) => HostOutlet::Local(peer.open(source_qp)),
+            Self::Local(link) => HostOutlet::Local(link.open(source_qp)),
             Self::Wire(link) => HostOutlet::Wire(link.open()),
+        }
+    }
+
+    #[inline]
+    fn follow(&mut self, poller: Poller) {
+        if let Self::Local(link) = self {
+            link.follow(poller);
         }
     }
 
     fn send_packet(&self, parcel: &Parcel<'_>) -> bool {
         match self {
-            Self::Local(peer) => peer.send_packet(parcel),
+            Self::Local(link) => link.peer.send_packet(parcel),
             Self::Wire(link) => link.send_packet(parcel),
         }
     }
 
     fn bounce(&self, destination_qp: u32) {
-        if let Self::Local(peer) = self {
-            peer.bounce(destination_qp);
+        if let Self::Local(link) = self {
+            link.peer.bounce(destination_qp);
         }
     }
 
     fn revoke(&self, source_qp: u32, key: Option<u32>) {
-        if let Self::Local(peer) = self {
-            peer.revoke(source_qp, key);
+        if let Self::Local(link) = self {
+            link.revoke(source_qp, key);
         }
     }
 
@@ -63,7 +68,7 @@ impl Link<Region> for HostLink {
     }
 
     fn is_dead(&self) -> bool {
-        matches!(self, Self::Local(peer) if peer.is_dead())
+        matches!(self, Self::Local(link) if link.peer.is_dead())
     }
 }
 
@@ -88,6 +93,13 @@ impl Outlet<Region> for HostOutlet<'_> {
     fn expect_more(&mut self) {
         if let Self::Local(outlet) = self {
             outlet.expect_more();
+        }
+    }
+
+    #[inline]
+    fn expect_answer(&mut self) {
+        if let Self::Local(outlet) = self {
+            outlet.expect_answer();
         }
     }
 

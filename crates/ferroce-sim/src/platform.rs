@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use ferroce_engine::{Flow, Platform, PortPolicy, Signal};
+use ferroce_engine::{Flow, Platform, Poller, PortPolicy, Signal};
 use ferroce_types::{Instant, Result, Route, ensure};
 
 use crate::link::{SimLink, Way};
@@ -207,7 +207,9 @@ impl Platform for Sim {
         false
     }
 
-    fn progress(&self, _: bool) {}
+    fn progress(&self, _: bool) -> Poller {
+        Poller::ANY
+    }
 
     fn expect_sleep(&self) {}
 

@@ -31,7 +31,7 @@ mod segment {
     use real::sync::Arc;
 
     use crate::descriptor::Descriptor;
-    use crate::ring::RING_BYTES;
+    use crate::ring::{CONTROL_BYTES, RING_BYTES};
 
     type Words = Arc<BTreeMap<usize, AtomicU64>>;
 
@@ -40,14 +40,14 @@ mod segment {
         static MADE: RefCell<Option<Words>> = const { RefCell::new(None) };
     }
 
-    /// The control words, and the first lines of each ring.
-    #[derive(Debug)]
+    /// The control words, and the first lines of the first lane.
+    #[derive(Clone, Debug)]
     pub struct Segment<const SIZE: usize>(Words);
 
     impl<const SIZE: usize> Segment<SIZE> {
         pub fn create() -> Result<(Self, Descriptor)> {
-            let rings = [SIZE - 2 * RING_BYTES, SIZE - RING_BYTES].map(|start| start..start + 256);
-            let offsets = (0..2048).chain(rings.into_iter().flatten()).step_by(8);
+            let rings = [CONTROL_BYTES, CONTROL_BYTES + RING_BYTES].map(|start| start..start + 256);
+            let offsets = (0..CONTROL_BYTES).chain(rings.into_iter().flatten()).step_by(8);
             let words: Words =
                 Arc::new(offsets.map(|offset| (offset, AtomicU64::new(0))).collect());
             MADE.set(Some(Arc::clone(&words)));
@@ -143,5 +143,30 @@ fn a_writer_that_waits_for_room_sees_it_or_is_told() {
         writer.request_room();
         let has_seen = writer.peer_consumed() == LINE as u64;
         assert!(reading.join().unwrap() || has_seen);
+    });
+}
+
+#[test]
+fn a_reader_that_goes_to_sleep_finds_a_parked_acknowledgement_or_is_sent_it() {
+    loom::model(|| {
+        let (writer, reader) = link();
+        let writing = thread::spawn(move || writer.park([1, 2]));
+        reader.request_wake(Wake::Any);
+        let found = reader.parked();
+        assert!(!writing.join().unwrap() || found == Some([1, 2]));
+    });
+}
+
+#[test]
+fn a_parked_acknowledgement_is_never_mixed_with_the_next() {
+    loom::model(|| {
+        let (writer, reader) = link();
+        let writing = thread::spawn(move || {
+            writer.park([1, 2]);
+            send(&writer, 1);
+            writer.park([3, 4]);
+        });
+        assert!(matches!(reader.parked(), None | Some([1, 2])));
+        writing.join().unwrap();
     });
 }

@@ -72,7 +72,8 @@ impl Pacer {
 
     /// A request that has waited, and may leave now.
     pub(super) fn release(&mut self, now: Instant) -> Option<(IpAddr, u32)> {
-        let has_slot = |host: &&IpAddr| self.hosts.get_mut(host).is_some_and(|it| it.take_slot(now));
+        let has_slot =
+            |host: &&IpAddr| self.hosts.get_mut(host).is_some_and(|it| it.take_slot(now));
         let host = *self.crowded.iter().find(has_slot)?;
         let waiting = &mut self.hosts.get_mut(&host)?.waiting;
         let id = waiting.pop_front()?;

@@ -1,6 +1,7 @@
-//! Lets an ACK travel with the program's answer, which between hosts saves a system call each way.
+//! Lets an ACK travel with the program's answer. That saves a system call each way between hosts,
+//! and a cache miss on one host, where the link sees to it.
 //!
-//! An ACK is held back only on a queue pair whose program has just been seen to answer at once. To
+//! Between hosts, an ACK is held back only on a queue pair whose program has just been seen to answer at once. To
 //! the peer, a process that then dies looks like an ACK that the network lost.
 
 use std::time::Duration;
@@ -18,6 +19,8 @@ pub(super) struct Conversation {
     /// When the message came that has not been answered.
     received_at: Option<Instant>,
     answers_promptly: bool,
+    /// Whether the program has posted a send request since the last message came.
+    has_posted: bool,
     holding: bool,
 }
 
@@ -36,8 +39,13 @@ impl Conversation {
 
 impl<P: Platform> Session<'_, P> {
     /// Decides, once packets have been handled, whether their ACK stays behind.
-    pub(super) fn consider_holding_ack(&mut self) -> bool {
+    #[inline]
+    pub(super) fn consider_holding_ack(&mut self, may_hold: bool) -> bool {
         if self.surroundings.staged.as_ref().is_none_or(|staged| staged.receives.is_empty()) {
+            return false;
+        }
+        self.expects_answer = std::mem::take(&mut self.state.conversation.has_posted);
+        if !may_hold {
             return false;
         }
         let owes_only_ack = self.state.transport.owes_only_ack();
@@ -52,6 +60,7 @@ impl<P: Platform> Session<'_, P> {
     #[inline]
     pub(super) fn note_posting(&mut self) {
         let conversation = &mut self.state.conversation;
+        conversation.has_posted = true;
         if let Some(received_at) = conversation.received_at.take() {
             conversation.answers_promptly = self.surroundings.now() - received_at < PROMPT;
         }

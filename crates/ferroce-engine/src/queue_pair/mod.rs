@@ -18,8 +18,8 @@ pub(crate) use self::session::Staged;
 use self::session::{Session, State};
 use crate::lifetime::Lifetime;
 use crate::{
-    AddressHandle, CompletionQueue, Context, Engine, EventSource, Link, Platform, ProtectionDomain,
-    SharedQueue, XrcDomain, lock,
+    AddressHandle, CompletionQueue, Context, Engine, EventSource, Link, Platform, Poller,
+    ProtectionDomain, SharedQueue, XrcDomain, lock,
 };
 
 /// A request for the send queue.
@@ -157,6 +157,19 @@ impl<P: Platform> QueuePair<P> {
     #[inline]
     pub fn is_open(&self) -> bool {
         self.opens.load(Ordering::Acquire) > 0
+    }
+
+    /// The one thread that polls its completion queues, if there is just one.
+    #[inline]
+    pub(crate) fn poller(&self) -> Poller {
+        let of = |queue: &Option<Arc<CompletionQueue<P>>>| {
+            queue.as_ref().map_or(Poller::ANY, |it| it.poller())
+        };
+        match (of(&self.send_completions), of(&self.receive_completions)) {
+            (Poller::ANY, poller) | (poller, Poller::ANY) => poller,
+            (sends, receives) if sends == receives => sends,
+            _ => Poller::ANY,
+        }
     }
 
     /// Moves it to the error state.

@@ -25,7 +25,7 @@ impl<P: Platform> QueuePair<P> {
         loop {
             let for_it = |arrival: &Arrival<'_, _>| arrival.header.destination_qp == self.number;
             let Some(arrival) = inbox.peek().filter(for_it) else {
-                return may_hold && session.consider_holding_ack();
+                return session.consider_holding_ack(may_hold);
             };
             let admitted = probed.map_or(Ok(()), |recorded| session.inspect(&arrival, recorded));
             let outcome = admitted.and_then(|()| self.deliver(&mut session, &arrival, None));

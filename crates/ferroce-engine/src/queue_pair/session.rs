@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, MutexGuard};
 
-use ferroce_transport::{Congestion, Discard, Environment, KeyTable, Receive};
+use ferroce_transport::{Congestion, Discard, Environment, KeyTable, Outlet, Receive};
 use ferroce_types::{AsyncEventKind, Completion, Instant, QpState};
 use ferroce_wire::Header;
 
@@ -29,6 +29,8 @@ pub(super) struct Session<'a, P: Platform> {
     pub(super) surroundings: Surroundings<'a, P>,
     /// Whether a lone ACK stays behind when it ends.
     pub(super) holds_ack: bool,
+    /// Whether the program is likely to answer the messages just received.
+    pub(super) expects_answer: bool,
 }
 
 /// What the transport sees of the engine.
@@ -50,7 +52,7 @@ impl<P: Platform> QueuePair<P> {
     #[inline]
     pub(super) fn session(&self) -> Session<'_, P> {
         let surroundings = Surroundings { qp: self, now: None, staged: None };
-        Session { state: lock(&self.state), surroundings, holds_ack: false }
+        Session { state: lock(&self.state), surroundings, holds_ack: false, expects_answer: false }
     }
 
     /// For work that may fail requests: their memory is taken back from the link before their
@@ -91,7 +93,11 @@ impl<P: Platform> Session<'_, P> {
         if transport.has_output() && !(self.holds_ack && transport.owes_only_ack()) {
             match link {
                 Some(link) => {
+                    link.follow(self.surroundings.qp.poller());
                     let mut outlet = link.open(self.surroundings.qp.number);
+                    if self.expects_answer {
+                        outlet.expect_answer();
+                    }
                     if conversation.release_ack() {
                         transport.transmit_with_ack_last(&mut self.surroundings, &mut outlet);
                     } else {

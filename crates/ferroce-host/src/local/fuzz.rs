@@ -10,10 +10,10 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::inbound::RingInbox;
 use super::ring::{LINE, RING_BYTES};
-use super::{Credentials, Greeting, Peer};
+use super::{Credentials, Greeting, Manner, Peer};
 use crate::Region;
 
-const CONTROL_WORDS: usize = 256;
+const CONTROL_WORDS: usize = 128;
 const REGION_BYTES: u32 = 16 << 10;
 
 /// Reads `bytes` as a starting place, changes to the control words, and then the ring's contents.
@@ -28,23 +28,24 @@ pub fn ring(bytes: &[u8]) -> usize {
     let writer = Peer::greet(caller, credentials, 0x5eed).unwrap();
     let Ok(Greeting::Link(reader)) = Peer::welcome(callee.into()) else { panic!("no link") };
 
-    let put = |offset, word| writer.rings.shared.word(offset).store(word, Ordering::Release);
+    let put =
+        |offset, word| writer.first_rings().shared.word(offset).store(word, Ordering::Release);
     let mut words = rest.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
     for word in words.by_ref().take(usize::from(changes % 4)) {
         put(word as usize % CONTROL_WORDS * 8, word >> 8);
     }
     // Near the end, so that records meet it.
     let start = (RING_BYTES - LINE * usize::from(place)) as u64;
-    reader.rings.consume_to(start);
+    reader.first_rings().consume_to(start);
     for (position, word) in (start..).step_by(8).zip(words) {
         let is_stamp = position.is_multiple_of(LINE as u64) && word % 4 != 3;
-        let word = if is_stamp { writer.rings.salt ^ position } else { word };
-        put(writer.rings.outgoing_offset(position), word);
+        let word = if is_stamp { writer.first_rings().salt ^ position } else { word };
+        put(writer.first_rings().outgoing_offset(position), word);
     }
 
     let (region, mut bounced, mut taken) =
         (Region::owned(REGION_BYTES as usize).unwrap(), Vec::new(), 0);
-    let mut inbox = RingInbox::new(&reader, true, &mut bounced);
+    let mut inbox = RingInbox::new(&reader, &reader.lanes[0], true, Manner::Thorough, &mut bounced);
     while let Some(arrival) = inbox.peek() {
         let length = arrival.payload.length().min(REGION_BYTES);
         _ = arrival.payload.copy_to(0, length, &region, (REGION_BYTES - length).into());
@@ -54,7 +55,7 @@ pub fn ring(bytes: &[u8]) -> usize {
         taken += 1;
     }
     // The sending side trusts the control words no more than that.
-    let mut outlet = reader.open(1);
+    let mut outlet = reader.open(&reader.lanes[0], 1);
     for _ in 0..changes / 8 {
         if let Some(length) = outlet.room(REGION_BYTES) {
             let payload = vec![0; length as usize];

@@ -17,7 +17,7 @@ use super::ring::Rings;
 use crate::descriptor::Descriptor;
 
 /// Names the layout of the rings and records. Change the number with either.
-const HELLO: &[u8] = b"ferroce link 1";
+const HELLO: &[u8] = b"ferroce link 2";
 /// The kernel limits the descriptors that one user has in flight.
 const PASSING_ATTEMPTS: u32 = 50;
 

@@ -3,54 +3,73 @@
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, TryLockError};
 
-use ferroce_engine::{Arrival, Dispatch, DropCause, Engine, Inbox};
+use ferroce_engine::{Arrival, Dispatch, DropCause, Engine, Inbox, Poller};
 use ferroce_transport::{Fault, Payload};
-use ferroce_wire::Header;
+use ferroce_wire::{Header, MANAGEMENT_QP};
 
-use super::Peer;
 use super::loan::{self, Loan};
 use super::outbound::{MOST_COPIED, MOST_LENT};
-use super::record::{Kind, Record};
-use super::ring::{LINE, RING_BYTES, Rings};
+use super::record::{self, Kind, Record};
+use super::ring::{LINE, Parked, RING_BYTES, Rings};
+use super::{Lane, Peer};
 use crate::progress::{Round, Watched};
 use crate::{Host, Region, lock};
 
 /// A round ends after this much, so that acknowledgements flow and other links get their turn.
 const ROUND_BYTES: usize = 64 << 10;
 const COST_OF_A_RECORD: usize = 1 << 10;
+/// A round takes at least one record.
+const ROUNDS_IN_A_RING: usize = RING_BYTES / LINE;
+/// After this many rounds for one thread's queue pairs, the other threads leave a lane alone.
+const ROUNDS_TO_SETTLE: u32 = 8;
 
 #[derive(Default)]
 pub struct Inbound {
     dispatch: Dispatch<Host>,
-    /// Whether the peer's memory can be read; unknown until it has been heard from.
-    borrows: Option<bool>,
     bounced: Vec<u32>,
+    /// The thread that the last rounds were for, and how many of them.
+    streak: (Poller, u32),
     corrupt: bool,
 }
 
+/// How hard a round tries.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Manner {
+    Quick,
+    /// It also fetches a parked acknowledgement.
+    Thorough,
+    /// It also waits for another thread that is already receiving.
+    Insistent,
+}
+
 impl Peer {
-    /// Handles one round of what has arrived. Unless `insist`, it leaves that to another thread
-    /// that is already at it.
+    /// Handles one round of what has arrived on a lane.
     #[inline]
-    pub fn receive(&self, engine: &Arc<Engine<Host>>, insist: bool) -> Round {
-        let mut guard = match self.inbound.try_lock() {
+    pub fn receive(&self, lane: &Lane, engine: &Arc<Engine<Host>>, manner: Manner) -> Round {
+        let mut guard = match lane.inbound.try_lock() {
             Ok(inbound) => inbound,
-            Err(TryLockError::WouldBlock) if !insist => return Round::default(),
-            Err(TryLockError::WouldBlock) => lock(&self.inbound),
+            Err(TryLockError::WouldBlock) if manner == Manner::Insistent => lock(&lane.inbound),
+            Err(TryLockError::WouldBlock) => return Round::default(),
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
         };
-        let Inbound { dispatch, borrows, bounced, corrupt } = &mut *guard;
+        let Inbound { dispatch, bounced, streak, corrupt } = &mut *guard;
         if *corrupt {
             return Round::default();
         }
-        if borrows.is_none() && self.rings.has_record() {
-            *borrows = Some(self.try_borrowing());
+        let borrows = *self.borrows.get_or_init(|| self.try_borrowing());
+        let mut inbox = RingInbox::new(self, lane, borrows, manner, bounced);
+        let mut round = Round::default();
+        loop {
+            let mut watched = Watched::new(&mut inbox);
+            engine.receive(dispatch, &mut watched);
+            round |= watched.round;
+            if inbox.turn != Turn::OtherLanes {
+                break;
+            }
+            round |= self.empty_other_lanes(engine);
+            inbox.turn = Turn::Management;
         }
-        let start = self.rings.consumed();
-        let mut inbox = RingInbox::new(self, *borrows == Some(true), bounced);
-        let mut watched = Watched::new(&mut inbox);
-        engine.receive(dispatch, &mut watched);
-        let mut round = watched.round;
+        round.worked |= inbox.budget < ROUND_BYTES;
         round.caught_up_with_stream = inbox.record.streaming && inbox.budget > ROUND_BYTES / 2;
         if inbox.corrupt {
             *corrupt = true;
@@ -61,38 +80,58 @@ impl Peer {
             engine.drops().count(DropCause::Malformed);
             self.sever();
         }
-        for qp_number in bounced.drain(..) {
+        while let Some(qp_number) = bounced.pop() {
             engine.handle_bounce(qp_number);
         }
-        round.worked = self.rings.consumed() != start;
+        let poller = dispatch.poller();
+        *streak = (poller, if streak.0 == poller { streak.1.saturating_add(1) } else { 0 });
+        lane.set_reader(if streak.1 >= ROUNDS_TO_SETTLE { poller } else { Poller::ANY });
         drop(guard);
 
-        if round.worked && self.rings.take_room_request() {
-            self.announce_room();
+        if round.worked && lane.rings.take_room_request() {
+            self.announce_room(lane);
         }
-        if self.blocked.load(Ordering::Relaxed) {
-            let before = self.rings.produced();
-            self.unblock().into_iter().for_each(|qp_number| engine.resume(qp_number));
-            round.worked |= self.rings.produced() != before;
-            round.serving = self.blocked.load(Ordering::Relaxed) && round.worked;
+        if lane.blocked.load(Ordering::Relaxed) {
+            let before = lane.rings.produced();
+            self.unblock(lane).into_iter().for_each(|qp_number| engine.resume(qp_number));
+            round.worked |= lane.rings.produced() != before;
+            round.serving = lane.blocked.load(Ordering::Relaxed) && round.worked;
         }
         round
+    }
+
+    /// Delivers what was sent before a MAD, so that no disconnect overtakes a message.
+    #[cold]
+    fn empty_other_lanes(&self, engine: &Arc<Engine<Host>>) -> Round {
+        let mut total = Round::default();
+        for lane in &self.lanes()[1..] {
+            let end = lane.rings.consumed() + RING_BYTES as u64;
+            for _ in 0..ROUNDS_IN_A_RING {
+                let round = self.receive(lane, engine, Manner::Insistent);
+                total |= round;
+                if !round.worked || lane.rings.consumed() >= end {
+                    break;
+                }
+            }
+        }
+        total
     }
 
     #[cold]
     fn try_borrowing(&self) -> bool {
         let process = self.credentials.process;
         // A payload that is to be recorded must be in the ring.
-        if self.rings.captures()[0] != 0 {
+        if self.first_rings().captures()[0] != 0 {
             return false;
         }
-        let borrows = self.credentials.is_same_user() && loan::can_borrow(&self.rings, process);
+        let borrows =
+            self.credentials.is_same_user() && loan::can_borrow(self.first_rings(), process);
         if !borrows {
             tracing::info!(
                 "the memory of process {process} cannot be read, so its data is copied twice"
             );
         }
-        self.rings.set_borrows(borrows);
+        self.first_rings().set_borrows(borrows);
         borrows
     }
 }
@@ -100,7 +139,10 @@ impl Peer {
 /// The records of one round.
 pub(super) struct RingInbox<'a> {
     peer: &'a Peer,
+    rings: &'a Rings,
     borrows: bool,
+    manner: Manner,
+    turn: Turn,
     bounced: &'a mut Vec<u32>,
     budget: usize,
     record: Record,
@@ -110,8 +152,18 @@ pub(super) struct RingInbox<'a> {
     pub(super) corrupt: bool,
 }
 
-#[derive(Clone, Copy)]
+/// What must be delivered next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Turn {
+    Any,
+    OtherLanes,
+    /// The MAD that waited for the other lanes.
+    Management,
+}
+
+#[derive(Clone, Copy, Default)]
 struct Place {
+    /// 0 for an acknowledgement that was parked.
     size: usize,
     body: usize,
     pieces: usize,
@@ -119,11 +171,20 @@ struct Place {
 
 impl<'a> RingInbox<'a> {
     #[inline]
-    pub(super) fn new(peer: &'a Peer, borrows: bool, bounced: &'a mut Vec<u32>) -> Self {
+    pub(super) fn new(
+        peer: &'a Peer,
+        lane: &'a Lane,
+        borrows: bool,
+        manner: Manner,
+        bounced: &'a mut Vec<u32>,
+    ) -> Self {
         let (record, header) = (Record::notice(Kind::Skip), Header::default());
         Self {
             peer,
+            rings: &lane.rings,
             borrows,
+            manner,
+            turn: Turn::Any,
             bounced,
             budget: ROUND_BYTES,
             record,
@@ -136,11 +197,24 @@ impl<'a> RingInbox<'a> {
     /// Finds the next packet, and handles the notices before it.
     #[inline(never)]
     fn load(&mut self) -> Option<Place> {
-        while self.budget > 0 && !self.corrupt {
-            let start = self.peer.rings.record_at(self.peer.rings.consumed())?;
+        let rings = self.rings;
+        while self.budget > 0 && !self.corrupt && self.turn != Turn::OtherLanes {
+            let Some(start) = rings.record_at(rings.consumed()) else {
+                let parked = (self.manner > Manner::Quick).then(|| rings.parked())??;
+                return self.load_parked(parked);
+            };
+            let word = |index| rings.shared.word(start + 8 * index).load(Ordering::Relaxed);
+            if let Some(parked) = record::carried(word).filter(|_| !rings.has_unparked()) {
+                return self.load_parked(parked);
+            }
             self.place = self.parse(start);
             match (self.place, self.record.kind) {
                 (None, _) => self.corrupt = true,
+                (_, Kind::Copied)
+                    if self.header.destination_qp == MANAGEMENT_QP && self.yields() =>
+                {
+                    self.place = None;
+                }
                 (place, Kind::Copied | Kind::Lent) => return place,
                 (_, kind) => {
                     if kind == Kind::Bounce {
@@ -153,10 +227,27 @@ impl<'a> RingInbox<'a> {
         None
     }
 
+    #[inline]
+    fn load_parked(&mut self, parked: Parked) -> Option<Place> {
+        (self.record, self.header) = (Record::notice(Kind::Copied), record::unpark(parked));
+        self.place = Some(Place::default());
+        self.place
+    }
+
+    /// Decides whether a MAD on the first lane waits for the others.
+    fn yields(&mut self) -> bool {
+        self.peer.follow_lanes();
+        let yields = self.turn == Turn::Any
+            && std::ptr::eq(self.rings, self.peer.first_rings())
+            && self.peer.lanes().len() > 1;
+        self.turn = if yields { Turn::OtherLanes } else { Turn::Any };
+        yields
+    }
+
     /// Reads the record at `start`, unless it is unsound or runs past the end of the ring.
     #[inline]
     fn parse(&mut self, start: usize) -> Option<Place> {
-        let rings = &self.peer.rings;
+        let rings = self.rings;
         let end = start + RING_BYTES - rings.consumed() as usize % RING_BYTES;
         let word = |offset| {
             if offset < end { rings.shared.word(offset).load(Ordering::Relaxed) } else { 0 }
@@ -193,7 +284,7 @@ impl Inbox<Region> for RingInbox<'_> {
         let Place { body, pieces, .. } = self.place.or_else(|| self.load())?;
         let Record { kind, length, burst_mtu, origin, flow, .. } = &self.record;
         let lender = (*kind == Kind::Lent).then_some((self.peer.credentials.process, pieces));
-        let payload = RingPayload { rings: &self.peer.rings, body, length: *length, lender };
+        let payload = RingPayload { rings: self.rings, body, length: *length, lender };
         Some(Arrival {
             header: &self.header,
             flow: flow.as_ref(),
@@ -206,7 +297,10 @@ impl Inbox<Region> for RingInbox<'_> {
     #[inline]
     fn advance(&mut self) {
         if let Some(Place { size, .. }) = self.place.take() {
-            self.peer.rings.consume_to(self.peer.rings.consumed() + size as u64);
+            match size {
+                0 => self.rings.unpark(),
+                _ => self.rings.consume_to(self.rings.consumed() + size as u64),
+            }
             self.budget =
                 self.budget.saturating_sub(COST_OF_A_RECORD + self.record.length as usize);
         }
@@ -217,7 +311,7 @@ impl Inbox<Region> for RingInbox<'_> {
     }
 
     fn is_recorded(&self) -> bool {
-        let [own, peers] = self.peer.rings.captures();
+        let [own, peers] = self.rings.captures();
         own == peers
     }
 }

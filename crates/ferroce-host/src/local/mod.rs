@@ -1,4 +1,4 @@
-//! The link between two processes of one host: a ring each way in shared memory, and a Unix socket
+//! The link between two processes of one host: rings each way in shared memory, and a Unix socket
 //! that passes the memory, wakes a sleeper, and reports the peer's death.
 //!
 //! Only its owner writes a process's memory. A small payload travels in the ring. A large one is
@@ -9,6 +9,7 @@
 pub mod fuzz;
 mod handshake;
 mod inbound;
+mod lane;
 mod loan;
 mod outbound;
 mod record;
@@ -18,26 +19,26 @@ mod segment;
 mod tests;
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
 
 pub use self::handshake::{Credentials, Greeting};
-use self::inbound::Inbound;
+pub use self::inbound::Manner;
+pub use self::lane::{Lane, LocalLink};
 pub use self::outbound::LocalOutlet;
-use self::outbound::Outbound;
 use self::ring::Rings;
-pub use self::ring::Wake;
+pub use self::ring::{LANES, Wake};
 use crate::descriptor::Descriptor;
 
 /// This process's end of a link.
 pub struct Peer {
-    rings: Rings,
-    inbound: Mutex<Inbound>,
-    outbound: Mutex<Outbound>,
-    /// Whether something waits for room in the outgoing ring.
-    blocked: AtomicBool,
+    lanes: [Lane; LANES],
+    /// How many lanes either side has opened.
+    opened: AtomicUsize,
+    /// Whether the peer's memory can be read; unknown until it has been heard from.
+    borrows: OnceLock<bool>,
     dead: AtomicBool,
     socket: Descriptor,
     credentials: Credentials,
@@ -46,14 +47,36 @@ pub struct Peer {
 impl Peer {
     fn new(socket: Descriptor, credentials: Credentials, rings: Rings) -> Self {
         Self {
-            rings,
-            inbound: Mutex::default(),
-            outbound: Mutex::default(),
-            blocked: false.into(),
+            lanes: std::array::from_fn(|lane| Lane::new(rings.lane(lane))),
+            opened: 1.into(),
+            borrows: OnceLock::new(),
             dead: false.into(),
             socket,
             credentials,
         }
+    }
+
+    /// The lanes in use.
+    #[inline]
+    pub fn lanes(&self) -> &[Lane] {
+        &self.lanes[..self.opened.load(Ordering::Acquire).min(LANES)]
+    }
+
+    fn open_lanes(&self, count: usize) {
+        self.first_rings().announce_lanes(count);
+        self.opened.fetch_max(count, Ordering::AcqRel);
+    }
+
+    /// Starts to use the lanes that the peer has opened.
+    fn follow_lanes(&self) {
+        let count = self.first_rings().peer_lanes();
+        if count > self.lanes().len() {
+            self.opened.fetch_max(count, Ordering::AcqRel);
+        }
+    }
+
+    fn first_rings(&self) -> &Rings {
+        &self.lanes[0].rings
     }
 
     pub fn credentials(&self) -> Credentials {
@@ -67,7 +90,7 @@ impl Peer {
 
     /// Tells the peer, before anything is sent, which capture has all that this process sends.
     pub fn announce_capture(&self, identity: u64) {
-        self.rings.set_capture(identity);
+        self.first_rings().set_capture(identity);
     }
 
     pub fn mark_dead(&self) {
@@ -81,30 +104,26 @@ impl Peer {
         !matches!(peeked, Ok((1.., _)) | Err(rustix::io::Errno::AGAIN))
     }
 
-    /// Whether a record has arrived, or there is room for something that waited.
-    #[inline]
-    pub fn has_work(&self) -> bool {
-        self.rings.has_record() || self.blocked.load(Ordering::Relaxed) && self.rings.is_half_free()
-    }
-
     /// A number that changes whenever something is received.
     pub fn activity(&self) -> u64 {
-        self.rings.consumed()
+        self.lanes().iter().map(|lane| lane.rings.consumed()).sum()
     }
 
-    /// Asks the peer to ring the doorbell. Look for work once more afterwards.
+    /// Asks the peer to ring the doorbell. Look for work once more afterwards, thoroughly.
     pub fn request_wake(&self, wake: Wake) {
-        self.rings.request_wake(wake);
+        self.lanes().iter().for_each(|lane| lane.rings.request_wake(wake));
     }
 
     /// Withdraws that request.
     pub fn cancel_wake(&self) {
-        self.rings.cancel_wake();
+        self.lanes().iter().for_each(|lane| lane.rings.cancel_wake());
     }
 
     /// Empties the socket of doorbells. Returns false if the peer has hung up.
     pub fn answer_doorbell(&self) -> bool {
-        match rustix::net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT) {
+        let received = rustix::net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT);
+        self.follow_lanes();
+        match received {
             Ok((length, _)) => length > 0,
             Err(error) => matches!(error, rustix::io::Errno::AGAIN | rustix::io::Errno::INTR),
         }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::MutexGuard;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use ferroce_engine::{Origin, Parcel};
 use ferroce_transport::{Fault, Gather, Outlet, Piece};
@@ -10,9 +10,9 @@ use ferroce_types::Mtu;
 use ferroce_wire::Header;
 use rustc_hash::FxHashSet;
 
-use super::record::{Kind, MOST_HEADER_BYTES, Record};
-use super::ring::{LINE, RING_BYTES, Rings};
-use super::{Peer, loan};
+use super::record::{self, Kind, MOST_HEADER_BYTES, Record};
+use super::ring::{LINE, Parked, RING_BYTES, Rings};
+use super::{Lane, Peer, loan};
 use crate::progress::is_one_sided;
 use crate::{Region, lock};
 
@@ -44,6 +44,8 @@ pub struct Outbound {
     one_sided_end: u64,
     /// The peer's position when it was last nudged.
     nudged_at: Option<u64>,
+    /// The acknowledgement that the next record carries.
+    parked: Option<Parked>,
 }
 
 type Kept = (Record, Header, Box<[u8]>);
@@ -59,24 +61,31 @@ struct Lent {
 /// The locked sending end. Dropping it wakes the peer if that sleeps.
 pub struct LocalOutlet<'a> {
     peer: &'a Peer,
+    lane: &'a Lane,
     outbound: MutexGuard<'a, Outbound>,
     source_qp: u32,
     lending: bool,
     streaming: bool,
+    expects_answer: bool,
     start: u64,
+    /// Where to note how far it has written.
+    end: Option<&'a AtomicU64>,
 }
 
 impl Peer {
     #[inline]
-    pub fn open(&self, source_qp: u32) -> LocalOutlet<'_> {
-        let outbound = lock(&self.outbound);
+    pub fn open<'a>(&'a self, lane: &'a Lane, source_qp: u32) -> LocalOutlet<'a> {
+        let outbound = lock(&lane.outbound);
         LocalOutlet {
             peer: self,
+            lane,
             outbound,
             source_qp,
             lending: false,
             streaming: false,
-            start: self.rings.produced(),
+            expects_answer: false,
+            start: lane.rings.produced(),
+            end: None,
         }
     }
 
@@ -91,11 +100,17 @@ impl Peer {
             flow: Some(*flow),
             streaming: false,
         };
-        !self.is_dead() && self.open(0).send_or_keep(&record, header, payload, MOST_BACKLOG_BYTES)
+        !self.is_dead()
+            && self.open(&self.lanes[0], 0).send_or_keep(
+                &record,
+                header,
+                payload,
+                MOST_BACKLOG_BYTES,
+            )
     }
 
     pub fn bounce(&self, destination_qp: u32) {
-        self.open(0).send_or_keep(
+        self.open(&self.lanes[0], 0).send_or_keep(
             &Record::notice(Kind::Bounce),
             &Header { destination_qp, ..Header::default() },
             &[],
@@ -103,6 +118,57 @@ impl Peer {
         );
     }
 
+    /// Wakes a peer that seemed to be polling, but leaves records unread. Unless `impatient`, only
+    /// for one-sided requests, which its program may never poll for.
+    pub fn nudge(&self, lane: &Lane, impatient: bool) {
+        let Ok(mut outbound) = lane.outbound.try_lock() else { return };
+        let awaited = if impatient { lane.rings.produced() } else { outbound.one_sided_end };
+        if outbound.peer_consumed < awaited {
+            let before = outbound.peer_consumed;
+            outbound.refresh(&lane.rings);
+            let now = outbound.peer_consumed;
+            let stuck = now < awaited && (now == before || !impatient);
+            if stuck
+                && !lane.rings.peer_is_pulling()
+                && outbound.nudged_at.replace(now) != Some(now)
+            {
+                drop(outbound);
+                self.ring_doorbell();
+            }
+        }
+    }
+
+    /// Tells the peer that its ring has room. If ours is full, the peer has cause to look anyway.
+    pub(super) fn announce_room(&self, lane: &Lane) {
+        let _ = self.open(lane, 0).write(
+            &Record::notice(Kind::Room),
+            &Header::default(),
+            [].as_slice(),
+            0,
+        );
+    }
+
+    /// Sends what was kept back, and returns the queue pairs that may try again.
+    pub(super) fn unblock(&self, lane: &Lane) -> Vec<u32> {
+        let mut outlet = self.open(lane, 0);
+        if !outlet.outbound.backlog.is_empty() {
+            outlet.block();
+            outlet.flush_backlog();
+            if !outlet.outbound.backlog.is_empty() {
+                return Vec::new();
+            }
+        }
+        lane.blocked.store(false, Ordering::Relaxed);
+        outlet.outbound.is_waiting.clear();
+        // The first gets the most room, so they take turns at being first.
+        let mut waiting = std::mem::take(&mut outlet.outbound.waiting);
+        let first = waiting.len().min(1);
+        waiting.rotate_left(first);
+        waiting
+    }
+}
+
+impl Lane {
     /// Takes back what `source_qp` has lent: under `key`, or all of it.
     pub fn revoke(&self, source_qp: u32, key: Option<u32>) {
         let mut outbound = lock(&self.outbound);
@@ -121,51 +187,6 @@ impl Peer {
         // The receiver looks again after it has pulled, so it sees this before any reuse.
         fence(Ordering::SeqCst);
     }
-
-    /// Wakes a peer that seemed to be polling, but leaves records unread. Unless `impatient`, only
-    /// for one-sided requests, which its program may never poll for.
-    pub fn nudge(&self, impatient: bool) {
-        let Ok(mut outbound) = self.outbound.try_lock() else { return };
-        let awaited = if impatient { self.rings.produced() } else { outbound.one_sided_end };
-        if outbound.peer_consumed < awaited {
-            let before = outbound.peer_consumed;
-            outbound.refresh(&self.rings);
-            let now = outbound.peer_consumed;
-            let stuck = now < awaited && (now == before || !impatient);
-            if stuck
-                && !self.rings.peer_is_pulling()
-                && outbound.nudged_at.replace(now) != Some(now)
-            {
-                drop(outbound);
-                self.ring_doorbell();
-            }
-        }
-    }
-
-    /// Tells the peer that its ring has room. If ours is full, the peer has cause to look anyway.
-    pub(super) fn announce_room(&self) {
-        let _ =
-            self.open(0).write(&Record::notice(Kind::Room), &Header::default(), [].as_slice(), 0);
-    }
-
-    /// Sends what was kept back, and returns the queue pairs that may try again.
-    pub(super) fn unblock(&self) -> Vec<u32> {
-        let mut outlet = self.open(0);
-        if !outlet.outbound.backlog.is_empty() {
-            outlet.block();
-            outlet.flush_backlog();
-            if !outlet.outbound.backlog.is_empty() {
-                return Vec::new();
-            }
-        }
-        self.blocked.store(false, Ordering::Relaxed);
-        outlet.outbound.is_waiting.clear();
-        // The first gets the most room, so they take turns at being first.
-        let mut waiting = std::mem::take(&mut outlet.outbound.waiting);
-        let first = waiting.len().min(1);
-        waiting.rotate_left(first);
-        waiting
-    }
 }
 
 impl Outbound {
@@ -175,11 +196,28 @@ impl Outbound {
     }
 }
 
-impl LocalOutlet<'_> {
+impl<'a> LocalOutlet<'a> {
+    #[inline]
+    pub(super) fn noting_end(mut self, end: &'a AtomicU64) -> Self {
+        self.end = Some(end);
+        self
+    }
+
+    /// Leaves an ACK for the program's answer to carry, which saves the peer a cache miss. A peer
+    /// that tires of waiting, goes to sleep or outlives this process fetches it.
+    #[inline]
+    fn park(&mut self, header: &Header) -> bool {
+        let outbound = &mut *self.outbound;
+        let is_free = outbound.parked.is_none() && outbound.backlog.is_empty();
+        let Some(parked) = record::park(header).filter(|_| is_free) else { return false };
+        outbound.parked = self.lane.rings.park(parked).then_some(parked);
+        outbound.parked.is_some()
+    }
+
     /// Whether a record of `size` bytes fits, with `reserve` bytes to spare.
     #[inline(always)]
     fn fits(&mut self, size: usize, reserve: usize) -> bool {
-        let rings = &self.peer.rings;
+        let rings = &self.lane.rings;
         let position = rings.produced();
         let before_end = RING_BYTES - position as usize % RING_BYTES;
         let needed = size + reserve + if size > before_end { before_end } else { 0 };
@@ -200,23 +238,30 @@ impl LocalOutlet<'_> {
         body: usize,
         reserve: usize,
     ) -> Option<(usize, usize)> {
-        let size = (record.header_bytes(header) + body).next_multiple_of(LINE);
+        let carries = self.outbound.parked.is_some();
+        let size = (record.header_bytes(header, carries) + body).next_multiple_of(LINE);
         if !self.fits(size, reserve) {
             return None;
         }
-        let rings = &self.peer.rings;
+        let rings = &self.lane.rings;
         let before_end = RING_BYTES - rings.produced() as usize % RING_BYTES;
         if size > before_end {
-            write_header(rings, &Record::notice(Kind::Skip), &Header::default());
+            write_header(
+                rings,
+                &Record::notice(Kind::Skip),
+                &Header::default(),
+                self.outbound.parked.take(),
+            );
             rings.publish(before_end);
         }
-        Some(write_header(rings, record, header))
+        Some(write_header(rings, record, header, self.outbound.parked))
     }
 
     #[inline(always)]
     fn publish(&mut self, header: &Header, start: usize, end: usize) {
-        let rings = &self.peer.rings;
+        let rings = &self.lane.rings;
         rings.publish((end - start).next_multiple_of(LINE));
+        self.outbound.parked = None;
         if is_one_sided(header) {
             self.outbound.one_sided_end = rings.produced();
         }
@@ -235,7 +280,7 @@ impl LocalOutlet<'_> {
         else {
             return Ok(false);
         };
-        let shared = &self.peer.rings.shared;
+        let shared = &self.lane.rings.shared;
         let mut end = body;
         payload.for_each(|piece| {
             shared.write(end, &piece)?;
@@ -254,7 +299,7 @@ impl LocalOutlet<'_> {
     ) -> Result<(), Fault> {
         let most = loan::size(loan::MOST_PIECES);
         let (start, description) = self.begin(record, header, most, 0).ok_or(Fault::Local)?;
-        let rings = &self.peer.rings;
+        let rings = &self.lane.rings;
         let put =
             |offset, value| rings.shared.word(description + offset).store(value, Ordering::Relaxed);
         let (position, source_qp) = (rings.produced(), self.source_qp);
@@ -324,8 +369,8 @@ impl LocalOutlet<'_> {
 
     /// Asks to hear of room. The caller must then look once more.
     fn block(&mut self) {
-        self.peer.blocked.store(true, Ordering::Relaxed);
-        self.peer.rings.request_room();
+        self.lane.blocked.store(true, Ordering::Relaxed);
+        self.lane.rings.request_room();
     }
 
     #[inline]
@@ -347,10 +392,15 @@ impl LocalOutlet<'_> {
 }
 
 #[inline(always)]
-fn write_header(rings: &Rings, record: &Record, header: &Header) -> (usize, usize) {
+fn write_header(
+    rings: &Rings,
+    record: &Record,
+    header: &Header,
+    parked: Option<Parked>,
+) -> (usize, usize) {
     let start = rings.outgoing_offset(rings.produced());
     let mut next = start + 8;
-    record.encode(header, |word| {
+    record.encode(header, parked, |word| {
         rings.shared.word(next).store(word, Ordering::Relaxed);
         next += 8;
     });
@@ -367,7 +417,7 @@ impl Outlet<Region> for LocalOutlet<'_> {
 
     #[inline]
     fn room_to_lend(&mut self, wanted: u32) -> Option<u32> {
-        if wanted < LEAST_LENT || !self.peer.rings.peer_borrows() {
+        if wanted < LEAST_LENT || !self.lane.rings.peer_borrows() {
             return self.room(wanted);
         }
         self.lending = self.has_room_for(loan::size(loan::MOST_PIECES));
@@ -377,6 +427,11 @@ impl Outlet<Region> for LocalOutlet<'_> {
     #[inline]
     fn expect_more(&mut self) {
         self.streaming = true;
+    }
+
+    #[inline]
+    fn expect_answer(&mut self) {
+        self.expects_answer = true;
     }
 
     #[inline(always)]
@@ -399,7 +454,9 @@ impl Outlet<Region> for LocalOutlet<'_> {
         if kind == Kind::Lent {
             self.lend(&record, header, payload)
         } else if length == 0 {
-            self.send_or_keep(&record, header, &[], 2 * MOST_BACKLOG_BYTES);
+            if !(self.expects_answer && self.park(header)) {
+                self.send_or_keep(&record, header, &[], 2 * MOST_BACKLOG_BYTES);
+            }
             Ok(())
         } else {
             // `room` has said that it fits.
@@ -411,7 +468,12 @@ impl Outlet<Region> for LocalOutlet<'_> {
 impl Drop for LocalOutlet<'_> {
     #[inline]
     fn drop(&mut self) {
-        let rings = &self.peer.rings;
+        let rings = &self.lane.rings;
+        if let Some(end) = self.end {
+            // Where a record in the backlog will end is not known.
+            let waiting = if self.outbound.backlog.is_empty() { 0 } else { u64::MAX };
+            end.store(rings.produced() | waiting, Ordering::Relaxed);
+        }
         if rings.produced() != self.start {
             if rings.take_wake(self.outbound.one_sided_end > self.start) {
                 self.peer.ring_doorbell();

@@ -6,6 +6,7 @@
 //! | 1 | payload length, kind, flags, and which of the optional parts follow |
 //! | 2 | destination and source queue pairs, partition key |
 //! | 3 | sequence number, syndrome, and the tag or the message count |
+//! | 2 more | an acknowledgement that was parked, and counts as coming first |
 //! | 2 more | remote address, key and length |
 //! | 3 more | atomic operands, Q_Key, XRC queue |
 //! | 5 more | IP addresses and the rest of the flow |
@@ -13,6 +14,8 @@
 use ferroce_engine::{Flow, Origin};
 use ferroce_types::{Gid, Mtu, RemoteAddress, Tag, numbered};
 use ferroce_wire::{Acknowledgement, Header, Operation, Psn, Service};
+
+use super::ring::Parked;
 
 const KIND: u32 = 32;
 const OPERATION: u32 = 35;
@@ -30,11 +33,12 @@ const HAS_REMOTE: u64 = 1 << 53;
 const HAS_EXTRAS: u64 = 1 << 54;
 const HAS_FLOW: u64 = 1 << 55;
 const STREAMING: u64 = 1 << 56;
+const HAS_PARKED: u64 = 1 << 57;
 const ORIGINS: [Origin; 4] =
     [Origin::Local, Origin::Wire, Origin::RelayedLocal, Origin::RelayedWire];
 
 /// The most bytes of stamp and header.
-pub const MOST_HEADER_BYTES: usize = 14 * 8;
+pub const MOST_HEADER_BYTES: usize = 16 * 8;
 
 numbered! {
     #[derive(Default)]
@@ -81,16 +85,16 @@ impl Record {
 
     /// The size of its stamp and header.
     #[inline]
-    pub fn header_bytes(&self, header: &Header) -> usize {
+    pub fn header_bytes(&self, header: &Header, carries: bool) -> usize {
         let (remote, extras) = parts(header);
-        32 + 16 * usize::from(remote)
+        32 + 16 * (usize::from(carries) + usize::from(remote))
             + 24 * usize::from(extras)
             + 40 * usize::from(self.flow.is_some())
     }
 
     /// Hands the words after the stamp to `put`.
     #[inline(always)]
-    pub fn encode(&self, header: &Header, mut put: impl FnMut(u64)) {
+    pub fn encode(&self, header: &Header, parked: Option<Parked>, mut put: impl FnMut(u64)) {
         let (remote, extras) = parts(header);
         let (tag_flag, tag) = match header.tag {
             Tag::None => (0, header.message_count),
@@ -112,13 +116,16 @@ impl Record {
             | flag(header.migrated, MIGRATED)
             | flag(self.streaming, STREAMING)
             | tag_flag
+            | flag(parked.is_some(), HAS_PARKED)
             | flag(remote, HAS_REMOTE)
             | flag(extras, HAS_EXTRAS)
             | flag(self.flow.is_some(), HAS_FLOW));
-        put(u64::from(header.destination_qp & 0xff_ffff)
-            | u64::from(header.source_qp & 0xff_ffff) << 24
-            | u64::from(header.pkey) << 48);
+        put(numbers(header));
         put(pair(header.psn.value() | u32::from(header.acknowledgement.syndrome()) << 24, tag));
+        if let Some([first, second]) = parked {
+            put(first);
+            put(second);
+        }
         if remote {
             put(header.remote.address);
             put(pair(header.remote.key, header.remote_length));
@@ -172,6 +179,9 @@ impl Record {
             IMMEDIATE => header.tag = Tag::Immediate(tag),
             _ => header.tag = Tag::Invalidate(tag),
         }
+        if flags & HAS_PARKED != 0 {
+            _ = (get(), get());
+        }
         if flags & HAS_REMOTE != 0 {
             let (address, rest) = (get(), get());
             header.remote = RemoteAddress { address, key: rest as u32 };
@@ -197,6 +207,48 @@ impl Record {
         });
         Some(())
     }
+}
+
+/// The acknowledgement that a record carries. `word` gives the record's words by their index.
+#[inline]
+pub fn carried(word: impl Fn(usize) -> u64) -> Option<Parked> {
+    (word(1) & HAS_PARKED != 0).then(|| [word(4), word(5)])
+}
+
+/// A header in two words, if it is a plain ACK of a reliable connection.
+#[inline]
+pub fn park(header: &Header) -> Option<Parked> {
+    let plain = header.operation == Operation::Acknowledge
+        && header.acknowledgement == Acknowledgement::PLAIN
+        && header.service == Service::Rc;
+    let sequence = header.psn.value() | u32::from(header.migrated) << 24;
+    plain.then(|| [numbers(header), pair(sequence, header.message_count)])
+}
+
+/// The header that [`park`] was given.
+#[inline]
+pub fn unpark([numbers, sequence]: Parked) -> Header {
+    Header {
+        service: Service::Rc,
+        operation: Operation::Acknowledge,
+        acknowledgement: Acknowledgement::PLAIN,
+        first: true,
+        last: true,
+        migrated: sequence & 1 << 24 != 0,
+        pkey: (numbers >> 48) as u16,
+        destination_qp: numbers as u32 & 0xff_ffff,
+        source_qp: (numbers >> 24) as u32 & 0xff_ffff,
+        psn: Psn::new(sequence as u32),
+        message_count: (sequence >> 32) as u32,
+        ..Header::default()
+    }
+}
+
+#[inline(always)]
+fn numbers(header: &Header) -> u64 {
+    u64::from(header.destination_qp & 0xff_ffff)
+        | u64::from(header.source_qp & 0xff_ffff) << 24
+        | u64::from(header.pkey) << 48
 }
 
 /// Whether a header needs the remote part, and the extras.

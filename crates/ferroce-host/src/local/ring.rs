@@ -1,4 +1,4 @@
-//! Two rings of records in one shared segment, one each way.
+//! Rings of records in one shared segment: one each way for every lane.
 //!
 //! A record starts on a cache line, and never wraps. Its first word is a stamp, written last: the
 //! record's position mixed with the link's random salt. So the consumer polls the line that holds
@@ -14,26 +14,36 @@ use crate::descriptor::Descriptor;
 
 pub const RING_BYTES: usize = 256 << 10;
 pub const LINE: usize = 64;
-const CONTROL_BYTES: usize = 4096;
-pub type Shared = Segment<{ CONTROL_BYTES + 2 * RING_BYTES }>;
+pub const LANES: usize = 8;
+const SIDE_BYTES: usize = 512;
+pub const CONTROL_BYTES: usize = LANES * 2 * SIDE_BYTES;
+pub type Shared = Segment<{ CONTROL_BYTES + LANES * 2 * RING_BYTES }>;
 
-/// Where the salt lies. Each side's control words follow, apart enough not to share a prefetch.
-pub const SALT: usize = 0;
-const SIDE_BYTES: usize = 1024;
+// Each side of each lane has these control words, apart enough not to share a prefetch.
 /// How far a side has consumed its incoming ring.
-const CONSUMED: usize = 128;
+const CONSUMED: usize = 0;
 /// Set while a side pulls a loan, which takes long enough to look like sleep.
-const PULLING: usize = 136;
+const PULLING: usize = 8;
+/// The stamp of the record that a side writes next, then the acknowledgement that it will carry.
+const PARKED: usize = 16;
 /// A side's [`Wake`].
-const WAKE: usize = 256;
+const WAKE: usize = 128;
 /// Set while a side waits for room in its outgoing ring.
-const WANTS_ROOM: usize = 384;
+const WANTS_ROOM: usize = 256;
+
+// These are among the first lane's, and hold for the whole link.
 /// Set while a side is able to pull what the other lends.
-const BORROWS: usize = 512;
+const BORROWS: usize = 384;
 /// Where a side has mapped the segment.
-const MAPPED_AT: usize = 520;
+const MAPPED_AT: usize = 392;
 /// The identity of the capture that a side writes, or 0.
-const CAPTURE: usize = 528;
+const CAPTURE: usize = 400;
+/// How many lanes a side has opened.
+const OPENED: usize = 408;
+pub const SALT: usize = 416;
+
+/// An acknowledgement, as it is parked and carried.
+pub type Parked = [u64; 2];
 
 /// For which records a side wants its doorbell rung, once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,7 +53,7 @@ pub enum Wake {
     Any = 2,
 }
 
-/// One side's view of the rings.
+/// One side's view of one lane's rings.
 #[derive(Debug)]
 pub struct Rings {
     pub shared: Shared,
@@ -57,15 +67,17 @@ pub struct Rings {
     /// Private copies of the positions, which count bytes and never wrap.
     consumed: AtomicU64,
     produced: AtomicU64,
+    /// The stamp of the record whose acknowledgement was last handled.
+    unparked: AtomicU64,
 }
 
 impl Rings {
-    /// Makes the rings, and the file that the other side opens.
+    /// Makes the first lane, and the file that the other side opens.
     pub fn create(random: u64) -> Result<(Self, Descriptor)> {
         let (shared, file) = Shared::create()?;
         // With the top bit set, no stamp is the zero of fresh memory.
         shared.word(SALT).store(random | 1 << 63, Ordering::Relaxed);
-        for side in [0, SIDE_BYTES] {
+        for side in (0..CONTROL_BYTES).step_by(SIDE_BYTES) {
             shared.word(side + WAKE).store(Wake::Any as u64, Ordering::Relaxed);
         }
         Ok((Self::new(shared, 0), file))
@@ -77,14 +89,24 @@ impl Rings {
 
     fn new(shared: Shared, side: usize) -> Self {
         shared.word(side * SIDE_BYTES + MAPPED_AT).store(shared.address(), Ordering::Release);
+        Self::numbered(shared.word(SALT).load(Ordering::Relaxed), shared, side)
+    }
+
+    /// The same side of another lane.
+    pub fn lane(&self, lane: usize) -> Self {
+        Self::numbered(self.salt, self.shared.clone(), 2 * lane + self.own / SIDE_BYTES % 2)
+    }
+
+    fn numbered(salt: u64, shared: Shared, own: usize) -> Self {
         Self {
-            salt: shared.word(SALT).load(Ordering::Relaxed),
-            own: side * SIDE_BYTES,
-            other: (1 - side) * SIDE_BYTES,
-            incoming: CONTROL_BYTES + side * RING_BYTES,
-            outgoing: CONTROL_BYTES + (1 - side) * RING_BYTES,
+            salt,
+            own: own * SIDE_BYTES,
+            other: (own ^ 1) * SIDE_BYTES,
+            incoming: CONTROL_BYTES + own * RING_BYTES,
+            outgoing: CONTROL_BYTES + (own ^ 1) * RING_BYTES,
             consumed: 0.into(),
             produced: 0.into(),
+            unparked: 0.into(),
             shared,
         }
     }
@@ -146,6 +168,37 @@ impl Rings {
         self.produced.store(position + size as u64, Ordering::Relaxed);
     }
 
+    /// Leaves an acknowledgement where the peer seldom looks, until the next record carries it.
+    /// Returns false if the peer may be asleep, and so must be sent a record.
+    #[inline]
+    pub fn park(&self, [first, second]: Parked) -> bool {
+        let put = |offset, word| self.shared.word(self.own + offset).store(word, Ordering::Release);
+        put(PARKED + 8, first);
+        put(PARKED + 16, second);
+        put(PARKED, self.salt ^ self.produced());
+        fence(Ordering::SeqCst);
+        self.shared.word(self.other + WAKE).load(Ordering::Relaxed) < Wake::Any as u64
+    }
+
+    /// The acknowledgement that the peer has parked, if it is next in order.
+    pub fn parked(&self) -> Option<Parked> {
+        let get = |offset| self.shared.word(self.other + offset).load(Ordering::Acquire);
+        let is_next = get(PARKED) == self.salt ^ self.consumed() && !self.has_unparked();
+        // The words change only after the record that carries them has been published.
+        is_next.then(|| [get(PARKED + 8), get(PARKED + 16)]).filter(|_| !self.has_record())
+    }
+
+    /// Notes that the acknowledgement which the next record carries has been handled.
+    #[inline]
+    pub fn unpark(&self) {
+        self.unparked.store(self.salt ^ self.consumed(), Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub fn has_unparked(&self) -> bool {
+        self.unparked.load(Ordering::Relaxed) == self.salt ^ self.consumed()
+    }
+
     /// Pairs with [`take_wake`](Self::take_wake): one of the two sides sees the other's store.
     pub fn request_wake(&self, wake: Wake) {
         let word = self.shared.word(self.own + WAKE);
@@ -191,25 +244,39 @@ impl Rings {
     }
 
     pub fn set_borrows(&self, borrows: bool) {
-        self.shared.word(self.own + BORROWS).store(borrows.into(), Ordering::Release);
+        self.link_word(self.own, BORROWS).store(borrows.into(), Ordering::Release);
     }
 
     pub fn set_capture(&self, identity: u64) {
-        self.shared.word(self.own + CAPTURE).store(identity, Ordering::Release);
+        self.link_word(self.own, CAPTURE).store(identity, Ordering::Release);
     }
 
     /// The captures that this side and the peer write.
     pub fn captures(&self) -> [u64; 2] {
-        [self.own, self.other].map(|side| self.shared.word(side + CAPTURE).load(Ordering::Acquire))
+        [self.own, self.other].map(|side| self.link_word(side, CAPTURE).load(Ordering::Acquire))
     }
 
     #[inline]
     pub fn peer_borrows(&self) -> bool {
-        self.shared.word(self.other + BORROWS).load(Ordering::Acquire) != 0
+        self.link_word(self.other, BORROWS).load(Ordering::Acquire) != 0
     }
 
     /// Where the peer says that it has mapped the segment.
     pub fn peer_address(&self) -> u64 {
-        self.shared.word(self.other + MAPPED_AT).load(Ordering::Acquire)
+        self.link_word(self.other, MAPPED_AT).load(Ordering::Acquire)
+    }
+
+    /// The peer reads this when the first record on a lane rings its doorbell.
+    pub fn announce_lanes(&self, count: usize) {
+        self.link_word(self.own, OPENED).fetch_max(count as u64, Ordering::Release);
+    }
+
+    pub fn peer_lanes(&self) -> usize {
+        self.link_word(self.other, OPENED).load(Ordering::Acquire).min(LANES as u64) as usize
+    }
+
+    #[inline]
+    fn link_word(&self, side: usize, offset: usize) -> &AtomicU64 {
+        self.shared.word(side % (2 * SIDE_BYTES) + offset)
     }
 }

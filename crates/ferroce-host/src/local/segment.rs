@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use ferroce_transport::{Fault, Piece};
@@ -13,9 +14,16 @@ use crate::Region;
 use crate::descriptor::{Descriptor, fork_generation};
 
 /// A mapping of `SIZE` shared bytes. No reference into it is ever made, except to atomics.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Segment<const SIZE: usize> {
     base: NonNull<u8>,
+    _mapping: Arc<Mapping<SIZE>>,
+}
+
+/// Ends the mapping when the last clone of its segment is gone.
+#[derive(Debug)]
+struct Mapping<const SIZE: usize> {
+    address: usize,
     generation: u32,
 }
 
@@ -56,9 +64,10 @@ impl<const SIZE: usize> Segment<SIZE> {
                 rustix::mm::mmap(std::ptr::null_mut(), SIZE, protection, MapFlags::SHARED, file, 0);
             let base = base.map_err(failed)?;
             let _ = rustix::mm::madvise(base, SIZE, Advice::LinuxDontFork);
-            NonNull::new_unchecked(base.cast())
+            NonNull::new_unchecked(base.cast::<u8>())
         };
-        Ok(Self { base, generation: fork_generation() })
+        let mapping = Mapping { address: base.addr().get(), generation: fork_generation() };
+        Ok(Self { base, _mapping: Arc::new(mapping) })
     }
 
     /// Where it lies in this process.
@@ -130,12 +139,13 @@ impl<const SIZE: usize> Segment<SIZE> {
     }
 }
 
-impl<const SIZE: usize> Drop for Segment<SIZE> {
+impl<const SIZE: usize> Drop for Mapping<SIZE> {
     fn drop(&mut self) {
         // A forked child never had the mapping, and may have something else there by now.
         if self.generation == fork_generation() {
             // SAFETY: it was mapped with this size, and no reference into it is left.
-            let _ = unsafe { rustix::mm::munmap(self.base.as_ptr().cast(), SIZE) };
+            let _ =
+                unsafe { rustix::mm::munmap(std::ptr::without_provenance_mut(self.address), SIZE) };
         }
     }
 }

@@ -1,15 +1,16 @@
 //! The local link, with both ends in one process.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ferroce_engine::{Flow, Inbox, Origin, Parcel};
+use ferroce_engine::{Flow, Inbox, Origin, Parcel, Poller};
 use ferroce_transport::{Fault, Gather, Memory, Outlet, Payload, Piece};
 use ferroce_types::{Mtu, RemoteAddress, Tag};
-use ferroce_wire::{Header, Operation, Psn, Service};
+use ferroce_wire::{Acknowledgement, Header, MANAGEMENT_QP, Operation, Psn, Service};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::inbound::RingInbox;
-use super::{Credentials, Greeting, Peer, Wake};
+use super::{Credentials, Greeting, LocalLink, Manner, Peer, Wake};
 use crate::Region;
 use crate::descriptor::Descriptor;
 use crate::testing::ip;
@@ -35,8 +36,12 @@ type Copied = Result<Vec<u8>, Fault>;
 
 /// The oldest packet, with what copying its payload gave.
 fn take(peer: &Peer) -> Option<(Header, Option<Flow>, Copied)> {
+    take_from(peer, 0, Manner::Quick)
+}
+
+fn take_from(peer: &Peer, lane: usize, manner: Manner) -> Option<(Header, Option<Flow>, Copied)> {
     let mut bounced = Vec::new();
-    let mut inbox = RingInbox::new(peer, true, &mut bounced);
+    let mut inbox = RingInbox::new(peer, &peer.lanes[lane], true, manner, &mut bounced);
     let arrival = inbox.peek()?;
     let length = arrival.payload.length();
     let (region, mut bytes) = (Region::owned(length as usize).unwrap(), vec![0; length as usize]);
@@ -111,7 +116,7 @@ fn payloads_of_all_sizes_survive_many_laps() {
     let (sender, receiver) = pair();
     for round in 0..2000 {
         let bytes = pattern(1 + round * 37 % 16000, round);
-        let mut outlet = sender.open(QP);
+        let mut outlet = sender.open(&sender.lanes[0], QP);
         let length = outlet.room(bytes.len() as u32).unwrap();
         outlet.transmit(&numbered(round as u32), Mtu::Bytes1024, length, &*bytes).unwrap();
         drop(outlet);
@@ -122,7 +127,7 @@ fn payloads_of_all_sizes_survive_many_laps() {
 #[test]
 fn a_full_ring_refuses_data_and_keeps_acknowledgements_in_order() {
     let (sender, receiver) = pair();
-    let mut outlet = sender.open(QP);
+    let mut outlet = sender.open(&sender.lanes[0], QP);
     let mut sent = 0;
     while let Some(length) = outlet.room(1000) {
         outlet.transmit(&numbered(sent), Mtu::Bytes1024, length, &*pattern(1000, 0)).unwrap();
@@ -136,9 +141,9 @@ fn a_full_ring_refuses_data_and_keeps_acknowledgements_in_order() {
 
     let mut resumed = Vec::new();
     for expected in 0..sent {
-        if !receiver.rings.has_record() {
-            assert!(receiver.rings.take_room_request());
-            resumed.extend(sender.unblock());
+        if !receiver.first_rings().has_record() {
+            assert!(receiver.first_rings().take_room_request());
+            resumed.extend(sender.unblock(&sender.lanes[0]));
         }
         assert_eq!(take(&receiver).unwrap().0, numbered(expected));
     }
@@ -150,7 +155,10 @@ fn the_doorbell_rings_once_and_only_for_what_was_asked() {
     let (sender, receiver) = pair();
     let rang_for = |operation| {
         let header = Header { operation, ..numbered(0) };
-        sender.open(QP).transmit(&header, Mtu::Bytes1024, 0, [].as_slice()).unwrap();
+        sender
+            .open(&sender.lanes[0], QP)
+            .transmit(&header, Mtu::Bytes1024, 0, [].as_slice())
+            .unwrap();
         rustix::io::read(&receiver, &mut [0]) == Ok(1)
     };
     assert!(rang_for(Operation::Send));
@@ -160,25 +168,97 @@ fn the_doorbell_rings_once_and_only_for_what_was_asked() {
     assert!(rang_for(Operation::Write));
 }
 
+fn acknowledge_expecting_an_answer(peer: &Peer, psn: u32) -> Header {
+    let header = Header {
+        operation: Operation::Acknowledge,
+        acknowledgement: Acknowledgement::PLAIN,
+        first: true,
+        last: true,
+        pkey: 0x8001,
+        source_qp: 0xab_cdef,
+        message_count: psn + 1,
+        ..numbered(psn)
+    };
+    let mut outlet = peer.open(&peer.lanes[0], QP);
+    outlet.expect_answer();
+    outlet.transmit(&header, Mtu::Bytes1024, 0, [].as_slice()).unwrap();
+    header
+}
+
+#[test]
+fn a_parked_acknowledgement_arrives_once_and_in_order() {
+    let (sender, receiver) = pair();
+    let next = |manner| take_from(&receiver, 0, manner).map(|(header, ..)| header);
+    let for_a_sleeper = acknowledge_expecting_an_answer(&sender, 7);
+    assert_eq!([next(Manner::Quick), next(Manner::Thorough)], [Some(for_a_sleeper), None]);
+
+    // Enough rounds that some answers meet the end of the ring.
+    for psn in 0..3000 {
+        let acknowledgement = acknowledge_expecting_an_answer(&sender, psn);
+        assert_eq!(next(Manner::Quick), None);
+        let is_fetched = psn % 3 == 0;
+        if is_fetched {
+            assert_eq!([(); 2].map(|()| next(Manner::Thorough)), [Some(acknowledgement), None]);
+        }
+        let (bytes, mut outlet) = (pattern(1 + psn as usize, 0), sender.open(&sender.lanes[0], QP));
+        outlet.transmit(&numbered(psn), Mtu::Bytes4096, psn + 1, &*bytes).unwrap();
+        if !is_fetched {
+            assert_eq!(next(Manner::Quick), Some(acknowledgement));
+        }
+        assert_eq!(take(&receiver), Some((numbered(psn), None, Ok(bytes))));
+        assert_eq!(next(Manner::Thorough), None);
+    }
+}
+
+#[test]
+fn a_queue_pair_changes_lane_only_once_its_records_are_read() {
+    let (sender, receiver) = pair();
+    let mut link = LocalLink::new(Arc::new(sender));
+    let mut send = |poller, psn| {
+        link.follow(Poller(poller));
+        link.open(QP).transmit(&numbered(psn), Mtu::Bytes1024, 0, [].as_slice()).unwrap();
+    };
+    let next =
+        |lane| take_from(&receiver, lane, Manner::Quick).map(|(header, ..)| header.psn.value());
+    send(2, 1);
+    assert!(receiver.answer_doorbell());
+    assert_eq!((receiver.lanes().len(), next(0)), (3, None));
+
+    send(0, 2);
+    assert_eq!([next(0), next(2), next(2)], [None, Some(1), Some(2)]);
+    send(0, 3);
+    assert_eq!([next(2), next(0)], [None, Some(3)]);
+}
+
+#[test]
+fn a_mad_waits_for_the_other_lanes() {
+    let (sender, receiver) = pair();
+    let mad = Header { destination_qp: MANAGEMENT_QP, ..Header::default() };
+    sender.open(&sender.lanes[0], 0).transmit(&mad, Mtu::Bytes1024, 0, [].as_slice()).unwrap();
+    sender.open_lanes(2);
+    assert!(receiver.first_rings().has_record());
+    assert_eq!(take(&receiver), None);
+}
+
 #[test]
 fn a_loan_is_pulled_whole_unless_it_was_revoked() {
     let (sender, receiver) = pair();
     let bytes = pattern(300_001, 3);
     let region = Region::owned(bytes.len()).unwrap();
     region.write(0, &bytes).unwrap();
-    receiver.rings.set_borrows(true);
+    receiver.first_rings().set_borrows(true);
     let lend = || {
-        let mut outlet = sender.open(QP);
+        let mut outlet = sender.open(&sender.lanes[0], QP);
         assert_eq!(outlet.room_to_lend(300_001), Some(300_001));
         outlet.transmit(&numbered(0), Mtu::Bytes1024, 300_001, Whole(&region)).unwrap();
     };
 
     lend();
-    sender.revoke(QP + 1, None);
-    sender.revoke(QP, Some(KEY + 1));
+    sender.lanes[0].revoke(QP + 1, None);
+    sender.lanes[0].revoke(QP, Some(KEY + 1));
     assert_eq!(take(&receiver).unwrap().2, Ok(bytes));
     lend();
-    sender.revoke(QP, Some(KEY));
+    sender.lanes[0].revoke(QP, Some(KEY));
     assert_eq!(take(&receiver).unwrap().2, Err(Fault::Withdrawn));
 }
 
@@ -195,15 +275,23 @@ fn random_words_in_the_ring_are_refused_or_harmless() {
     let (mut refused, mut accepted) = (0, 0);
     for _ in 0..50_000 {
         let position = random() % (1 << 20) * 64;
-        let start = sender.rings.outgoing_offset(position);
-        receiver.rings.consume_to(position);
+        let start = sender.first_rings().outgoing_offset(position);
+        receiver.first_rings().consume_to(position);
         for offset in (start + 8..start + 64).step_by(8) {
             // Short lengths and few pieces, or hardly any record would get far.
-            sender.rings.shared.word(offset).store(random() & !0xffff_c0f0, Ordering::Relaxed);
+            sender
+                .first_rings()
+                .shared
+                .word(offset)
+                .store(random() & !0xffff_c0f0, Ordering::Relaxed);
         }
-        sender.rings.shared.word(start).store(sender.rings.salt ^ position, Ordering::Release);
+        sender
+            .first_rings()
+            .shared
+            .word(start)
+            .store(sender.first_rings().salt ^ position, Ordering::Release);
         *if take(&receiver).is_some() { &mut accepted } else { &mut refused } += 1;
-        sender.rings.shared.word(start).store(0, Ordering::Relaxed);
+        sender.first_rings().shared.word(start).store(0, Ordering::Relaxed);
     }
     assert!(refused > 1000 && accepted > 100, "{refused} refused, {accepted} accepted");
 }

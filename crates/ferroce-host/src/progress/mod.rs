@@ -12,6 +12,7 @@
 mod alarm;
 mod anticipation;
 mod attendance;
+mod hot;
 mod poller;
 mod round;
 mod switchboard;
@@ -19,9 +20,9 @@ mod thread;
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Condvar, Mutex, RwLockReadGuard};
 
-use ferroce_engine::Dispatch;
+use ferroce_engine::{Dispatch, Poller};
 use ferroce_types::{Error, Result};
 use rustix::event::EventfdFlags;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -30,6 +31,7 @@ use rustix::process::Pid;
 use self::alarm::Alarm;
 use self::anticipation::Anticipation;
 use self::attendance::Attendance;
+use self::hot::HotPeers;
 pub use self::round::{Round, Watched, is_one_sided};
 pub use self::switchboard::Listener;
 use self::switchboard::Switchboard;
@@ -53,7 +55,7 @@ type Identity = (Pid, u64, u64);
 pub struct Progress {
     attendance: Attendance,
     /// The local peers that polls look at. The others are armed, and join when they ring.
-    hot: RwLock<Vec<Arc<Peer>>>,
+    hot: HotPeers,
     /// Whether polls look at the wire, which costs a system call.
     wire_is_hot: AtomicBool,
     wire_was_used: AtomicBool,
@@ -83,7 +85,7 @@ impl Progress {
         switchboard.add(network_monitor, NETWORK, EventFlags::IN)?;
         Ok(Self {
             attendance: Attendance::default(),
-            hot: RwLock::default(),
+            hot: HotPeers::default(),
             wire_is_hot: false.into(),
             wire_was_used: false.into(),
             wire_is_armed: false.into(),
@@ -124,7 +126,7 @@ impl Progress {
 
     #[inline]
     fn hot(&self) -> RwLockReadGuard<'_, Vec<Arc<Peer>>> {
-        self.hot.read().unwrap_or_else(PoisonError::into_inner)
+        self.hot.read(Poller::ANY)
     }
 
     /// False in a child that ran no fork handlers, and once the program has closed the descriptor,

@@ -4,16 +4,18 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use ferroce_engine::Poller;
 use ferroce_types::Instant;
 
 use super::anticipation::PATIENCE;
-use super::{Round, Watched};
+use super::{Round, Watched, hot};
 use crate::host::now;
-use crate::local::{Peer, Wake};
+use crate::local::{Lane, Manner, Peer, Wake};
 use crate::{Host, lock};
 
 /// A thread's empty polls in a row after which it does something about the silence.
 const TIMERS_EVERY: u32 = 16;
+const THOROUGH_EVERY: u32 = 64;
 const NUDGE_AFTER: u32 = 64;
 const YIELD_EVERY: u32 = 1024;
 /// About what it costs to sleep and be woken twice, which is what spinning can save.
@@ -35,19 +37,44 @@ pub(super) enum Caller {
     Lingering,
 }
 
+/// What a thread remembers from poll to poll.
+struct Habits {
+    /// Its number, once it has polled a completion queue.
+    poller: Cell<Poller>,
+    paused_until: Cell<Option<Instant>>,
+    empty_polls: Cell<u32>,
+}
+
 thread_local! {
-    static PAUSED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
-    static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };
+    static HABITS: Habits = const {
+        Habits {
+            poller: Cell::new(Poller::ANY),
+            paused_until: Cell::new(None),
+            empty_polls: Cell::new(0),
+        }
+    };
 }
 
 impl Host {
-    /// Delivers what has arrived, for one of the program's threads.
+    /// Delivers what has arrived, for one of the program's threads, and says which that is.
     #[inline]
-    pub(crate) fn poll(&self, polling: bool) {
+    pub(crate) fn poll(&self, polling: bool) -> Poller {
+        HABITS.with(|habits| {
+            if habits.poller.get() == Poller::ANY {
+                habits.poller.set(hot::enrol());
+            }
+            self.poll_with(habits, polling);
+            habits.poller.get()
+        })
+    }
+
+    #[inline]
+    fn poll_with(&self, habits: &Habits, polling: bool) {
         let progress = &self.progress;
-        let mut round = self.deliver(Caller::Program);
+        let thorough = !polling || habits.empty_polls.get() % THOROUGH_EVERY == THOROUGH_EVERY - 1;
+        let mut round = self.deliver(habits, Caller::Program, thorough);
         if round.worked && !round.requested && progress.anticipation.is_active() {
-            round |= self.await_answer();
+            round |= self.await_answer(habits);
         }
         if polling {
             progress.attendance.handle_poll(round.worked);
@@ -55,19 +82,19 @@ impl Host {
         if round.one_sided && progress.unattended.load(Relaxed) > 0 {
             progress.unattended.fetch_sub(1, Relaxed);
         }
-        let empty = if round.worked { 0 } else { EMPTY_POLLS.get().wrapping_add(1) };
-        EMPTY_POLLS.set(empty);
-        if empty % TIMERS_EVERY == TIMERS_EVERY - 1 {
-            self.handle_silence(empty + 1);
+        let empty = if round.worked { 0 } else { habits.empty_polls.get().wrapping_add(1) };
+        habits.empty_polls.set(empty);
+        if empty % TIMERS_EVERY == 0 && empty > 0 {
+            self.handle_silence(empty);
         }
     }
 
     #[inline(never)]
-    fn await_answer(&self) -> Round {
+    fn await_answer(&self, habits: &Habits) -> Round {
         let deadline = now() + PATIENCE;
         let mut round = Round::default();
         while !round.requested && now() < deadline {
-            round |= self.deliver(Caller::Program);
+            round |= self.deliver(habits, Caller::Program, false);
         }
         self.progress.anticipation.handle_wait(round.one_sided);
         round
@@ -85,7 +112,7 @@ impl Host {
         }
         loop {
             for _ in 0..8 {
-                self.poll(true);
+                HABITS.with(|habits| self.poll_with(habits, true));
                 if done() {
                     return true;
                 }
@@ -122,41 +149,52 @@ impl Host {
     }
 
     pub(super) fn arm_peer(&self, peer: &Peer, wake: Wake, rounds: usize) -> (Round, bool) {
-        let mut total = Round::default();
+        let (mut total, mut finished) = (Round::default(), true);
         peer.request_wake(wake);
-        for _ in 0..rounds {
-            if !peer.has_work() {
-                break;
-            }
-            let round = self.receive_from(peer, true);
-            total |= round;
-            if !round.worked {
-                return (total, true);
-            }
+        for lane in peer.lanes() {
+            let emptied = (0..rounds).any(|_| {
+                !lane.has_work(Poller::ANY) || {
+                    let round = self.receive_from(peer, lane, Manner::Insistent);
+                    total |= round;
+                    !round.worked
+                }
+            });
+            finished &= emptied || !lane.has_work(Poller::ANY);
         }
-        (total, !peer.has_work())
+        (total, finished)
     }
 
-    /// One round on every hot link.
+    /// One round on every lane of every hot link.
+    pub(super) fn deliver_all(&self, caller: Caller) -> Round {
+        HABITS.with(|habits| self.deliver(habits, caller, true))
+    }
+
+    /// One round on every hot link. Unless `thorough`, other threads' lanes are left to them.
     #[inline]
-    pub(super) fn deliver(&self, caller: Caller) -> Round {
+    fn deliver(&self, habits: &Habits, caller: Caller, thorough: bool) -> Round {
         let mut round = Round::default();
         if self.progress.wire_holds_acks.load(Relaxed) {
             self.release_acks();
         }
-        if let Some(until) = PAUSED_UNTIL.get() {
+        if let Some(until) = habits.paused_until.get() {
             if caller != Caller::Woken && now() < until {
                 return round;
             }
-            PAUSED_UNTIL.set(None);
+            habits.paused_until.set(None);
         }
-        for peer in self.progress.hot().iter() {
-            if peer.has_work() {
-                round |= self.receive_from(peer, false);
+        let own = habits.poller.get();
+        let (poller, manner) = if thorough || own == Poller::ANY {
+            (Poller::ANY, Manner::Thorough)
+        } else {
+            (own, Manner::Quick)
+        };
+        for peer in self.progress.hot.read(own).iter() {
+            for lane in peer.lanes().iter().filter(|lane| lane.has_work(poller)) {
+                round |= self.receive_from(peer, lane, manner);
             }
         }
         if round.caught_up_with_stream {
-            PAUSED_UNTIL.set(Some(now() + STREAM_PAUSE));
+            habits.paused_until.set(Some(now() + STREAM_PAUSE));
         }
         if self.progress.wire_is_hot.load(Relaxed) {
             round |= self.receive_from_wire(caller);
@@ -165,8 +203,8 @@ impl Host {
     }
 
     #[inline]
-    pub(super) fn receive_from(&self, peer: &Peer, insist: bool) -> Round {
-        let round = peer.receive(self.engine(), insist);
+    fn receive_from(&self, peer: &Peer, lane: &Lane, manner: Manner) -> Round {
+        let round = peer.receive(lane, self.engine(), manner);
         if let Some(wire) = self.wire.get().filter(|_| round.misdelivered) {
             wire.handle_misdelivery();
         }
@@ -205,7 +243,9 @@ impl Host {
         }
         let impatient = empty_polls.is_multiple_of(YIELD_EVERY);
         if impatient || empty_polls == NUDGE_AFTER {
-            self.progress.hot().iter().for_each(|peer| peer.nudge(impatient));
+            for peer in self.progress.hot().iter() {
+                peer.lanes().iter().for_each(|lane| peer.nudge(lane, impatient));
+            }
         }
         // With more pollers than cores, whoever is being waited for may need this core.
         if impatient {

@@ -15,7 +15,7 @@ use crate::local::{Credentials, Greeting, Peer};
 use crate::lock;
 
 const FIRST_TOKEN: u64 = 16;
-/// Links and silent callers together. Each link maps half a mebibyte.
+/// Links and silent callers together. Each link maps 4 MiB, and touches an eighth for each lane.
 const MOST_CONNECTIONS: usize = 16384;
 /// A caller speaks right after it connects, so more than this many silent ones mean no good.
 const MOST_SILENT: usize = 128;

@@ -2,8 +2,8 @@
 
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
-use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use ferroce_types::{Error, Instant, Result};
@@ -161,7 +161,7 @@ impl Worker {
             self.next_cooling = time + COOLING;
             self.cool();
         }
-        round |= host.deliver(Caller::Woken);
+        round |= host.deliver_all(Caller::Woken);
 
         if round.one_sided && time < self.left_alone_from {
             progress.anticipation.handle_missed_request();
@@ -191,7 +191,7 @@ impl Worker {
         let start = now();
         let mut last_work = start;
         loop {
-            let worked = self.host.deliver(Caller::Lingering).worked;
+            let worked = self.host.deliver_all(Caller::Lingering).worked;
             let time = now();
             if worked {
                 last_work = time;
@@ -207,7 +207,7 @@ impl Worker {
 
     fn heat(&mut self, peer: Arc<Peer>) {
         if !self.host.progress.hot().iter().any(|hot| Arc::ptr_eq(hot, &peer)) {
-            self.change_hot(|hot| hot.push(peer));
+            self.host.progress.hot.change(|hot| hot.push(Arc::clone(&peer)));
         }
     }
 
@@ -223,7 +223,7 @@ impl Worker {
             let is_quiet = |(peer, before): &(Arc<Peer>, u64)| peer.activity() == *before;
             let quiet: Vec<_> = hot.into_iter().zip(before).filter(is_quiet).collect();
             if !quiet.is_empty() {
-                self.change_hot(|hot| {
+                progress.hot.change(|hot| {
                     hot.retain(|peer| !quiet.iter().any(|(it, _)| Arc::ptr_eq(it, peer)))
                 });
             }
@@ -248,16 +248,12 @@ impl Worker {
             tracing::debug!("the link to process {} has ended", peer.credentials().process);
             peer.mark_dead();
             self.host.progress.switchboard.remove(*token, peer);
-            self.change_hot(|hot| hot.retain(|hot| !Arc::ptr_eq(hot, peer)));
+            self.host.progress.hot.change(|hot| hot.retain(|hot| !Arc::ptr_eq(hot, peer)));
             self.activities.clear();
         }
         if !hung_up.is_empty() {
             self.host.engine().handle_peer_death();
         }
-    }
-
-    fn change_hot(&self, change: impl FnOnce(&mut Vec<Arc<Peer>>)) {
-        change(&mut self.host.progress.hot.write().unwrap_or_else(PoisonError::into_inner));
     }
 }
 

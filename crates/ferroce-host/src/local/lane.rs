@@ -1,0 +1,111 @@
+//! The lanes of a link. Each polling thread has its own, so that threads share no lock.
+//!
+//! A queue pair moves to the lane of the thread that polls it, once all that it sent on the last
+//! one has been read. Datagrams stay on the first lane.
+
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ferroce_engine::Poller;
+
+use super::inbound::Inbound;
+use super::outbound::Outbound;
+use super::ring::{LANES, Rings};
+use super::{LocalOutlet, Peer};
+
+/// A ring each way, with the state of both ends.
+#[repr(align(128))]
+pub struct Lane {
+    pub(super) rings: Rings,
+    pub(super) inbound: Mutex<Inbound>,
+    pub(super) outbound: Mutex<Outbound>,
+    /// Whether something waits for room in the outgoing ring.
+    pub(super) blocked: AtomicBool,
+    reader: Reader,
+}
+
+/// The thread that what arrives has lately been for. The others look only at this cache line.
+#[repr(align(128))]
+struct Reader(AtomicU8);
+
+impl Lane {
+    pub(super) fn new(rings: Rings) -> Self {
+        Self {
+            rings,
+            inbound: Mutex::default(),
+            outbound: Mutex::default(),
+            blocked: false.into(),
+            reader: Reader(Poller::ANY.0.into()),
+        }
+    }
+
+    /// Whether `poller` finds a record here, or room for something that waited.
+    ///
+    /// [`Poller::ANY`] is thorough: it looks at every lane, and for a parked acknowledgement.
+    #[inline]
+    pub fn has_work(&self, poller: Poller) -> bool {
+        let (rings, reader) = (&self.rings, Poller(self.reader.0.load(Ordering::Relaxed)));
+        (poller == reader || poller == Poller::ANY || reader == Poller::ANY)
+            && (rings.has_record()
+                || self.blocked.load(Ordering::Relaxed) && rings.is_half_free()
+                || poller == Poller::ANY && rings.parked().is_some())
+    }
+
+    #[inline]
+    pub(super) fn set_reader(&self, reader: Poller) {
+        if self.reader.0.load(Ordering::Relaxed) != reader.0 {
+            self.reader.0.store(reader.0, Ordering::Relaxed);
+        }
+    }
+}
+
+/// One queue pair's way to a local process.
+pub struct LocalLink {
+    pub(crate) peer: Arc<Peer>,
+    lane: usize,
+    /// Where its last record on that lane ends.
+    end: AtomicU64,
+}
+
+impl LocalLink {
+    pub(crate) fn new(peer: Arc<Peer>) -> Self {
+        Self { peer, lane: 0, end: 0.into() }
+    }
+
+    #[inline]
+    pub(crate) fn open(&self, source_qp: u32) -> LocalOutlet<'_> {
+        self.peer.open(self.lane(), source_qp).noting_end(&self.end)
+    }
+
+    pub(crate) fn revoke(&self, source_qp: u32, key: Option<u32>) {
+        self.lane().revoke(source_qp, key);
+    }
+
+    #[inline]
+    pub(crate) fn follow(&mut self, poller: Poller) {
+        let wanted = usize::from(poller.0);
+        if wanted != self.lane && wanted < LANES {
+            self.change_lane(wanted);
+        }
+    }
+
+    #[cold]
+    fn change_lane(&mut self, wanted: usize) {
+        if self.lane().rings.peer_consumed() >= self.end.load(Ordering::Relaxed) {
+            self.peer.open_lanes(wanted + 1);
+            (self.lane, self.end) = (wanted, 0.into());
+        }
+    }
+
+    #[inline]
+    fn lane(&self) -> &Lane {
+        &self.peer.lanes[self.lane % LANES]
+    }
+}
+
+impl Clone for LocalLink {
+    fn clone(&self) -> Self {
+        let end = self.end.load(Ordering::Relaxed).into();
+        Self { peer: Arc::clone(&self.peer), lane: self.lane, end }
+    }
+}
