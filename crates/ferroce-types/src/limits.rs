@@ -20,7 +20,7 @@ pub const MESSAGE_BYTES: u32 = 1 << 31;
 pub const COMPLETION_QUEUES: u32 = 1 << 19;
 /// Entries in one completion queue.
 pub const COMPLETIONS: u32 = (1 << 22) - 1;
-/// Memory regions and windows, together, on one context.
+/// Memory regions and windows, together, in one process.
 pub const MEMORY_KEYS: u32 = 1 << 20;
 /// Protection domains on one context.
 pub const PROTECTION_DOMAINS: u32 = 1 << 18;

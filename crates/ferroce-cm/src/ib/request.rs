@@ -58,12 +58,14 @@ impl Connections {
         let local_id = self.unused_id(environment)?;
         let parameters = offer.parameters;
         let retry_count = parameters.retry_count.min(MAX_QP_RETRIES);
+        // Probes would follow one path only, and end a connection that can migrate.
+        let is_watched = !proposal.primary.way.local && proposal.alternate.is_none();
         let mut request = Request {
             local_id,
             vendor_id: offer.ece.vendor_id & LOW_24_BITS,
             service_id: path.service_id,
             guid: proposal.guid,
-            qkey: if proposal.primary.way.local { 0 } else { environment.mark() },
+            qkey: if is_watched { environment.mark() } else { 0 },
             qp_number: parameters.qp_number & LOW_24_BITS,
             initiator_depth: parameters.initiator_depth,
             remote_response_timeout: RESPONSE_TIMEOUT,

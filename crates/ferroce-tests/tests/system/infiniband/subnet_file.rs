@@ -156,8 +156,9 @@ fn migrate(role: &str, meanwhile: impl FnOnce(&Host)) {
     let (_cores, (one, two)) = (reserve_cores(), Host::pair(1500));
     add_address(&one, "198.18.0.101");
     add_address(&two, "198.18.0.102");
+    // The migration takes longer than the silence after which a peer counts as dead.
     let file = r#"
-        packet_lifetime = 13
+        packet_lifetime = 17
         port = [
             { address = "198.18.0.1", alternate = "198.18.0.101" },
             { address = "198.18.0.2", alternate = "198.18.0.102" },
