@@ -2,7 +2,7 @@
 //! that passes the memory, wakes a sleeper, and reports the peer's death.
 //!
 //! Only its owner writes a process's memory. A small payload travels in the ring. A large one is
-//! *lent*: the ring carries its address, and the receiver pulls it with one `process_vm_readv`.
+//! *lent*: the ring carries its address, and the receiver pulls it with `process_vm_readv`.
 //! Nothing that the peer writes into shared memory is trusted.
 
 #[cfg(any(test, fuzzing))]
@@ -12,6 +12,8 @@ mod inbound;
 mod lane;
 mod loan;
 mod outbound;
+mod porter;
+mod pull;
 mod record;
 mod ring;
 mod segment;

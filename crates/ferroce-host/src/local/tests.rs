@@ -243,14 +243,14 @@ fn a_mad_waits_for_the_other_lanes() {
 #[test]
 fn a_loan_is_pulled_whole_unless_it_was_revoked() {
     let (sender, receiver) = pair();
-    let bytes = pattern(300_001, 3);
+    let bytes = pattern(1_000_001, 3);
     let region = Region::owned(bytes.len()).unwrap();
     region.write(0, &bytes).unwrap();
     receiver.first_rings().set_borrows(true);
     let lend = || {
         let mut outlet = sender.open(&sender.lanes[0], QP);
-        assert_eq!(outlet.room_to_lend(300_001), Some(300_001));
-        outlet.transmit(&numbered(0), Mtu::Bytes1024, 300_001, Whole(&region)).unwrap();
+        assert_eq!(outlet.room_to_lend(1_000_001), Some(1_000_001));
+        outlet.transmit(&numbered(0), Mtu::Bytes1024, 1_000_001, Whole(&region)).unwrap();
     };
 
     lend();

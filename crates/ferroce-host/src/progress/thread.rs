@@ -258,7 +258,7 @@ impl Worker {
 }
 
 /// Runs `start` with all signals blocked. A thread that it starts then never takes the program's.
-fn without_signals<T>(start: impl FnOnce() -> T) -> T {
+pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is filled before it is read.
     unsafe {
