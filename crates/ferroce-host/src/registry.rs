@@ -1,11 +1,13 @@
 //! The process's engines, one for each network namespace that it has used.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ferroce_engine::{Engine, Platform};
 use ferroce_subnet::Subnet;
 use ferroce_types::{Result, ensure};
+use rustix::thread::CapabilitySet;
 
 use crate::descriptor::fork_generation;
 use crate::namespace::Namespace;
@@ -16,6 +18,11 @@ type Engines = Mutex<Vec<&'static Arc<Engine<Host>>>>;
 /// A forked child takes the next list, since a thread of its parent may have held this one's lock.
 static ENGINES: [Engines; 64] = [const { Mutex::new(Vec::new()) }; 64];
 static ANY_STARTED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// The engine of a thread that can never change its namespace.
+    static SETTLED: Cell<Option<&'static Arc<Engine<Host>>>> = const { Cell::new(None) };
+}
 
 /// The engine of the calling thread's network namespace. The first call starts it, and it lasts
 /// as long as the process.
@@ -32,6 +39,17 @@ pub fn engine_on(subnet: Option<&Subnet>) -> Result<Arc<Engine<Host>>> {
 }
 
 fn find_or_start(subnet: impl FnOnce() -> Result<Option<Subnet>>) -> Result<Arc<Engine<Host>>> {
+    let engine = match SETTLED.get().filter(|engine| !engine.platform().is_inherited()) {
+        Some(engine) => engine,
+        None => look_up(subnet)?,
+    };
+    engine.platform().follow_network();
+    Ok(Arc::clone(engine))
+}
+
+fn look_up(
+    subnet: impl FnOnce() -> Result<Option<Subnet>>,
+) -> Result<&'static Arc<Engine<Host>>> {
     init_logging();
     let namespace = Namespace::current_id()?;
     let mut engines = lock(engines());
@@ -48,8 +66,12 @@ fn find_or_start(subnet: impl FnOnce() -> Result<Option<Subnet>>) -> Result<Arc<
         }
     };
     drop(engines);
-    engine.platform().follow_network();
-    Ok(Arc::clone(engine))
+    // Only a new user namespace could grant the right, and a process with threads gets none.
+    let sets = rustix::thread::capabilities(None);
+    if sets.is_ok_and(|sets| !sets.permitted.contains(CapabilitySet::SYS_ADMIN)) {
+        SETTLED.set(Some(engine));
+    }
+    Ok(engine)
 }
 
 fn engines() -> &'static Engines {

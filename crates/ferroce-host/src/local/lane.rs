@@ -21,6 +21,8 @@ pub struct Lane {
     pub(super) outbound: Mutex<Outbound>,
     /// Whether something waits for room in the outgoing ring.
     pub(super) blocked: AtomicBool,
+    /// Where the last loan ends, until it is seen to have been pulled; then 0.
+    pub(super) lent_until: AtomicU64,
     reader: Reader,
 }
 
@@ -35,6 +37,7 @@ impl Lane {
             inbound: Mutex::default(),
             outbound: Mutex::default(),
             blocked: false.into(),
+            lent_until: 0.into(),
             reader: Reader(Poller::ANY.0.into()),
         }
     }
@@ -49,6 +52,16 @@ impl Lane {
             && (rings.has_record()
                 || self.blocked.load(Ordering::Relaxed) && rings.is_half_free()
                 || poller == Poller::ANY && rings.parked().is_some())
+    }
+
+    /// Whether the peer is pulling a loan, for which it can use this core too.
+    #[inline]
+    pub fn is_being_pulled(&self) -> bool {
+        let end = self.lent_until.load(Ordering::Relaxed);
+        if end != 0 && self.rings.peer_consumed() >= end {
+            let _ = self.lent_until.compare_exchange(end, 0, Ordering::Relaxed, Ordering::Relaxed);
+        }
+        end != 0 && self.rings.peer_is_pulling()
     }
 
     #[inline]

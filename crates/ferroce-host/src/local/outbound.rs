@@ -323,6 +323,7 @@ impl<'a> LocalOutlet<'a> {
         put(loan::REVOKED, 0);
         put(loan::PIECE_COUNT, pieces as u64);
         self.publish(header, start, description + loan::size(pieces));
+        self.lane.lent_until.store(self.lane.rings.produced(), Ordering::Relaxed);
         Ok(())
     }
 

@@ -85,7 +85,7 @@ impl Host {
         let empty = if round.worked { 0 } else { habits.empty_polls.get().wrapping_add(1) };
         habits.empty_polls.set(empty);
         if empty % TIMERS_EVERY == 0 && empty > 0 {
-            self.handle_silence(empty);
+            self.handle_silence(habits.poller.get(), empty);
         }
     }
 
@@ -237,7 +237,7 @@ impl Host {
     }
 
     #[inline(never)]
-    fn handle_silence(&self, empty_polls: u32) {
+    fn handle_silence(&self, poller: Poller, empty_polls: u32) {
         if self.progress.alarm.take_due() {
             self.engine().handle_timers();
         }
@@ -248,8 +248,13 @@ impl Host {
             }
         }
         // With more pollers than cores, whoever is being waited for may need this core.
-        if impatient {
+        if impatient || self.is_being_pulled(poller) {
             std::thread::yield_now();
         }
+    }
+
+    pub(super) fn is_being_pulled(&self, poller: Poller) -> bool {
+        let hot = self.progress.hot.read(poller);
+        hot.iter().any(|peer| peer.lanes().iter().any(Lane::is_being_pulled))
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 use std::time::Duration;
 
+use ferroce_engine::Poller;
 use ferroce_types::{Error, Instant, Result};
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
@@ -195,6 +196,8 @@ impl Worker {
             let time = now();
             if worked {
                 last_work = time;
+            } else if self.host.is_being_pulled(Poller::ANY) {
+                std::thread::yield_now();
             }
             if time - last_work >= LINGER || self.host.progress.attendance.has_made_a_poll() {
                 return false;
