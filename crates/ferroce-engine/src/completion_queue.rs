@@ -1,13 +1,13 @@
 //! Completion queues, and the channels that tell when one has something.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
-use std::sync::{Arc, Mutex};
 
 use ferroce_types::{AsyncEventKind, Completion, CompletionStatus, Result, ensure, limits};
 
 use crate::lifetime::Lifetime;
-use crate::{Context, Engine, EventQueue, EventSource, Platform, Poller, lock};
+use crate::{BriefLock, Context, Engine, EventQueue, EventSource, Platform, Poller};
 
 const WHAT: &str = "completion queue";
 const UNARMED: u8 = 0;
@@ -47,7 +47,7 @@ pub struct CompletionQueue<P: Platform> {
     armed: AtomicU8,
     /// The thread that last found it empty.
     poller: AtomicU8,
-    entries: Mutex<Entries>,
+    entries: BriefLock<Entries>,
     timestamps: bool,
     ignore_overrun: bool,
     channel: Option<Arc<CompletionChannel<P>>>,
@@ -93,7 +93,7 @@ impl<P: Platform> Context<P> {
             occupied: false.into(),
             armed: UNARMED.into(),
             poller: Poller::ANY.0.into(),
-            entries: Mutex::new(Entries { queue: VecDeque::new(), capacity, overrun: false }),
+            entries: BriefLock::new(Entries { queue: VecDeque::new(), capacity, overrun: false }),
             timestamps: setup.timestamps,
             ignore_overrun: setup.ignore_overrun,
             channel: setup.channel.cloned(),
@@ -137,7 +137,7 @@ impl<P: Platform> CompletionQueue<P> {
 
     /// How many entries it holds.
     pub fn capacity(&self) -> u32 {
-        lock(&self.entries).capacity
+        self.entries.lock().capacity
     }
 
     /// Hands up to `most` completions to `take`, which must be brief, and counts them.
@@ -156,7 +156,7 @@ impl<P: Platform> CompletionQueue<P> {
                 return Ok(0);
             }
         }
-        let queue = &mut lock(&self.entries).queue;
+        let queue = &mut self.entries.lock().queue;
         let count = most.min(queue.len());
         for _ in 0..count {
             queue.front().map(&mut take);
@@ -170,7 +170,7 @@ impl<P: Platform> CompletionQueue<P> {
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
         self.engine.check_process()?;
         if self.channel.is_some() {
-            let entries = lock(&self.entries);
+            let entries = self.entries.lock();
             let armed = if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY };
             self.armed.fetch_max(armed, Ordering::Relaxed);
             drop(entries);
@@ -182,7 +182,7 @@ impl<P: Platform> CompletionQueue<P> {
     /// Changes how many entries it holds, and returns the new number.
     pub fn resize(&self, capacity: u32) -> Result<u32> {
         self.context.check_usable()?;
-        let mut entries = lock(&self.entries);
+        let mut entries = self.entries.lock();
         let waiting = entries.queue.len();
         ensure!(capacity as usize >= waiting, EINVAL, "the queue holds {waiting} completions");
         entries.capacity = rounded(capacity)?;
@@ -213,7 +213,7 @@ impl<P: Platform> CompletionQueue<P> {
 
     /// Removes the completions of a queue pair.
     pub(crate) fn discard(&self, qp_number: u32) {
-        let queue = &mut lock(&self.entries).queue;
+        let queue = &mut self.entries.lock().queue;
         queue.retain(|completion| completion.qp_number != qp_number);
         self.occupied.store(!queue.is_empty(), Ordering::Release);
     }
@@ -223,7 +223,7 @@ impl<P: Platform> CompletionQueue<P> {
     pub(crate) fn push(&self, completions: impl IntoIterator<Item = (Completion, bool)>) {
         let timestamp = if self.timestamps { self.engine.platform().now().0 } else { 0 };
         let mut needed = ARMED_FOR_ANY;
-        let mut entries = lock(&self.entries);
+        let mut entries = self.entries.lock();
         for (completion, solicited) in completions {
             if solicited || completion.status != CompletionStatus::Success {
                 needed = ARMED_FOR_SOLICITED;

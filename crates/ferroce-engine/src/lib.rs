@@ -9,6 +9,7 @@
 
 mod address;
 mod blocks;
+mod brief_lock;
 pub mod cm;
 mod completion_queue;
 mod context;
@@ -32,6 +33,7 @@ mod timers;
 mod xrc;
 
 pub use address::AddressHandle;
+pub use brief_lock::{BriefGuard, BriefLock};
 pub use completion_queue::{CompletionChannel, CompletionQueue, CompletionQueueSetup};
 pub use context::Context;
 pub use device::Device;

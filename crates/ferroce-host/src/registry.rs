@@ -47,9 +47,7 @@ fn find_or_start(subnet: impl FnOnce() -> Result<Option<Subnet>>) -> Result<Arc<
     Ok(Arc::clone(engine))
 }
 
-fn look_up(
-    subnet: impl FnOnce() -> Result<Option<Subnet>>,
-) -> Result<&'static Arc<Engine<Host>>> {
+fn look_up(subnet: impl FnOnce() -> Result<Option<Subnet>>) -> Result<&'static Arc<Engine<Host>>> {
     init_logging();
     let namespace = Namespace::current_id()?;
     let mut engines = lock(engines());

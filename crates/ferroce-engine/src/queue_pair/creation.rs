@@ -1,7 +1,7 @@
 //! Makes and destroys queue pairs.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
 
 use ferroce_transport::Setup;
 use ferroce_types::{QpAttributes, QpCapacity, QpMask, QpType, Result, ensure, error, limits};
@@ -12,7 +12,9 @@ use super::probe::Probe;
 use super::session::{Session, State};
 use crate::completion_queue::round_up;
 use crate::lifetime::{Lifetime, Retained};
-use crate::{CompletionQueue, Context, Platform, ProtectionDomain, SharedQueue, XrcDomain, write};
+use crate::{
+    BriefLock, CompletionQueue, Context, Platform, ProtectionDomain, SharedQueue, XrcDomain, write,
+};
 
 const WHAT: &str = "queue pair";
 
@@ -90,7 +92,7 @@ impl<P: Platform> Context<P> {
             number,
             qp_type,
             opens: 1.into(),
-            state: Mutex::new(State {
+            state: BriefLock::new(State {
                 transport,
                 link: None,
                 destination: None,

@@ -8,8 +8,8 @@ mod probe;
 mod receiving;
 mod session;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
 
 use ferroce_types::{Instant, QpAttributes, QpCapacity, QpState, QpType, Result, Sge};
 
@@ -18,8 +18,8 @@ pub(crate) use self::session::Staged;
 use self::session::{Session, State};
 use crate::lifetime::Lifetime;
 use crate::{
-    AddressHandle, CompletionQueue, Context, Engine, EventSource, Link, Platform, Poller,
-    ProtectionDomain, SharedQueue, XrcDomain, lock,
+    AddressHandle, BriefLock, CompletionQueue, Context, Engine, EventSource, Link, Platform,
+    Poller, ProtectionDomain, SharedQueue, XrcDomain,
 };
 
 /// A request for the send queue.
@@ -32,7 +32,7 @@ pub struct QueuePair<P: Platform> {
     qp_type: QpType,
     /// How many times it is open. Only an XRC target can be opened more than once.
     opens: AtomicU32,
-    state: Mutex<State<P>>,
+    state: BriefLock<State<P>>,
     send_completions: Option<Arc<CompletionQueue<P>>>,
     receive_completions: Option<Arc<CompletionQueue<P>>>,
     shared_queue: Option<Arc<SharedQueue<P>>>,
@@ -115,12 +115,12 @@ impl<P: Platform> QueuePair<P> {
     /// Its attributes as they are now.
     pub fn query(&self) -> Result<QpAttributes> {
         self.engine.check_process()?;
-        Ok(lock(&self.state).transport.query())
+        Ok(self.state.lock().transport.query())
     }
 
     /// Its state. In a forked child that is the error state.
     pub fn state(&self) -> QpState {
-        self.engine.check_process().map_or(QpState::Error, |()| lock(&self.state).transport.state())
+        self.engine.check_process().map_or(QpState::Error, |()| self.state.lock().transport.state())
     }
 
     /// Starts to post send requests.
@@ -186,7 +186,7 @@ impl<P: Platform> QueuePair<P> {
 
     /// Waits for any access under `key` to end, and takes back what was lent under it.
     pub(crate) fn forget_key(&self, key: u32) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.transport.forget_key();
         if let Some(link) = &state.link {
             link.revoke(self.number, Some(key));

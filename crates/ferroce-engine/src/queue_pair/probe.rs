@@ -9,9 +9,7 @@ use ferroce_wire::{Acknowledgement, Header, Psn, packet};
 use super::QueuePair;
 use super::session::{Session, State};
 use crate::instruments::{DelayLine, Dice, Fate};
-use crate::{
-    Arrival, DropCause, Engine, Faults, Flow, Link, Platform, QueuePairStatus, Recorder, lock,
-};
+use crate::{Arrival, DropCause, Engine, Faults, Flow, Link, Platform, QueuePairStatus, Recorder};
 
 /// With this much held back, the queue pair must wait.
 const MOST_HELD_BYTES: usize = 1 << 20;
@@ -259,7 +257,7 @@ impl<P: Platform> Session<'_, P> {
 
 impl<P: Platform> QueuePair<P> {
     pub(crate) fn status(&self) -> QueuePairStatus {
-        let State { transport, destination, .. } = &*lock(&self.state);
+        let State { transport, destination, .. } = &*self.state.lock();
         QueuePairStatus {
             number: self.number,
             qp_type: self.qp_type,

@@ -1,6 +1,6 @@
 //! One hold of a queue pair's lock. When it ends, whatever is due is sent and scheduled.
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 
 use ferroce_transport::{Congestion, Discard, Environment, KeyTable, Outlet, Receive};
 use ferroce_types::{AsyncEventKind, Completion, Instant, QpState};
@@ -11,7 +11,7 @@ use super::conversation::Conversation;
 use super::migration::Alternate;
 use super::probe::Probe;
 use crate::address::{Destination, Reach};
-use crate::{AddressHandle, Link, Platform, lock};
+use crate::{AddressHandle, BriefGuard, Link, Platform};
 
 pub(super) struct State<P: Platform> {
     pub(super) transport: ferroce_transport::QueuePair<P::Memory, Arc<AddressHandle<P>>>,
@@ -25,7 +25,7 @@ pub(super) struct State<P: Platform> {
 }
 
 pub(super) struct Session<'a, P: Platform> {
-    pub(super) state: MutexGuard<'a, State<P>>,
+    pub(super) state: BriefGuard<'a, State<P>>,
     pub(super) surroundings: Surroundings<'a, P>,
     /// Whether a lone ACK stays behind when it ends.
     pub(super) holds_ack: bool,
@@ -52,7 +52,7 @@ impl<P: Platform> QueuePair<P> {
     #[inline]
     pub(super) fn session(&self) -> Session<'_, P> {
         let surroundings = Surroundings { qp: self, now: None, staged: None };
-        Session { state: lock(&self.state), surroundings, holds_ack: false, expects_answer: false }
+        Session { state: self.state.lock(), surroundings, holds_ack: false, expects_answer: false }
     }
 
     /// For work that may fail requests: their memory is taken back from the link before their

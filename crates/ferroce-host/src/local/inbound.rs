@@ -1,7 +1,7 @@
 //! The receiving end of a local link.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, TryLockError};
 
 use ferroce_engine::{Arrival, Dispatch, DropCause, Engine, Inbox, Poller};
 use ferroce_transport::{Fault, Payload};
@@ -13,7 +13,7 @@ use super::record::{self, Kind, Record};
 use super::ring::{LINE, Parked, RING_BYTES, Rings};
 use super::{Lane, Peer};
 use crate::progress::{Round, Watched};
-use crate::{Host, Region, lock};
+use crate::{Host, Region};
 
 /// A round ends after this much, so that acknowledgements flow and other links get their turn.
 const ROUND_BYTES: usize = 64 << 10;
@@ -47,10 +47,9 @@ impl Peer {
     #[inline]
     pub fn receive(&self, lane: &Lane, engine: &Arc<Engine<Host>>, manner: Manner) -> Round {
         let mut guard = match lane.inbound.try_lock() {
-            Ok(inbound) => inbound,
-            Err(TryLockError::WouldBlock) if manner == Manner::Insistent => lock(&lane.inbound),
-            Err(TryLockError::WouldBlock) => return Round::default(),
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Some(inbound) => inbound,
+            None if manner == Manner::Insistent => lane.inbound.lock(),
+            None => return Round::default(),
         };
         let Inbound { dispatch, bounced, streak, corrupt } = &mut *guard;
         if *corrupt {

@@ -3,10 +3,10 @@
 //! A queue pair moves to the lane of the thread that polls it, once all that it sent on the last
 //! one has been read. Datagrams stay on the first lane.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 
-use ferroce_engine::Poller;
+use ferroce_engine::{BriefLock, Poller};
 
 use super::inbound::Inbound;
 use super::outbound::Outbound;
@@ -17,8 +17,8 @@ use super::{LocalOutlet, Peer};
 #[repr(align(128))]
 pub struct Lane {
     pub(super) rings: Rings,
-    pub(super) inbound: Mutex<Inbound>,
-    pub(super) outbound: Mutex<Outbound>,
+    pub(super) inbound: BriefLock<Inbound>,
+    pub(super) outbound: BriefLock<Outbound>,
     /// Whether something waits for room in the outgoing ring.
     pub(super) blocked: AtomicBool,
     /// Where the last loan ends, until it is seen to have been pulled; then 0.
@@ -34,8 +34,8 @@ impl Lane {
     pub(super) fn new(rings: Rings) -> Self {
         Self {
             rings,
-            inbound: Mutex::default(),
-            outbound: Mutex::default(),
+            inbound: BriefLock::default(),
+            outbound: BriefLock::default(),
             blocked: false.into(),
             lent_until: 0.into(),
             reader: Reader(Poller::ANY.0.into()),

@@ -1,10 +1,9 @@
 //! The sending end of a local link. It never waits for the peer.
 
 use std::collections::VecDeque;
-use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use ferroce_engine::{Origin, Parcel};
+use ferroce_engine::{BriefGuard, Origin, Parcel};
 use ferroce_transport::{Fault, Gather, Outlet, Piece};
 use ferroce_types::Mtu;
 use ferroce_wire::Header;
@@ -13,8 +12,8 @@ use rustc_hash::FxHashSet;
 use super::record::{self, Kind, MOST_HEADER_BYTES, Record};
 use super::ring::{LINE, Parked, RING_BYTES, Rings};
 use super::{Lane, Peer, loan};
+use crate::Region;
 use crate::progress::is_one_sided;
-use crate::{Region, lock};
 
 /// The largest payload in one record: small enough that both sides copy at once.
 pub const MOST_COPIED: u32 = 16 << 10;
@@ -62,7 +61,7 @@ struct Lent {
 pub struct LocalOutlet<'a> {
     peer: &'a Peer,
     lane: &'a Lane,
-    outbound: MutexGuard<'a, Outbound>,
+    outbound: BriefGuard<'a, Outbound>,
     source_qp: u32,
     lending: bool,
     streaming: bool,
@@ -75,7 +74,7 @@ pub struct LocalOutlet<'a> {
 impl Peer {
     #[inline]
     pub fn open<'a>(&'a self, lane: &'a Lane, source_qp: u32) -> LocalOutlet<'a> {
-        let outbound = lock(&lane.outbound);
+        let outbound = lane.outbound.lock();
         LocalOutlet {
             peer: self,
             lane,
@@ -121,7 +120,7 @@ impl Peer {
     /// Wakes a peer that seemed to be polling, but leaves records unread. Unless `impatient`, only
     /// for one-sided requests, which its program may never poll for.
     pub fn nudge(&self, lane: &Lane, impatient: bool) {
-        let Ok(mut outbound) = lane.outbound.try_lock() else { return };
+        let Some(mut outbound) = lane.outbound.try_lock() else { return };
         let awaited = if impatient { lane.rings.produced() } else { outbound.one_sided_end };
         if outbound.peer_consumed < awaited {
             let before = outbound.peer_consumed;
@@ -171,7 +170,7 @@ impl Peer {
 impl Lane {
     /// Takes back what `source_qp` has lent: under `key`, or all of it.
     pub fn revoke(&self, source_qp: u32, key: Option<u32>) {
-        let mut outbound = lock(&self.outbound);
+        let mut outbound = self.outbound.lock();
         if outbound.lent.is_empty() {
             return;
         }

@@ -18,6 +18,8 @@ use crate::local::{Peer, Wake};
 use crate::{Host, lock};
 
 const TICK: Duration = Duration::from_millis(1);
+/// A tick takes a core from the program, so they grow apart while it only polls local links.
+const LONGEST_TICK: Duration = Duration::from_millis(4);
 const STARVED_RETRY: Duration = Duration::from_millis(100);
 /// While it serves a program that makes no calls, it looks this long for the next request.
 const LINGER: Duration = Duration::from_micros(60);
@@ -34,6 +36,7 @@ struct Worker {
     host: &'static Host,
     /// When to look again whether the program still polls; `None` while asleep.
     next_tick: Option<Instant>,
+    tick: Duration,
     /// Whether work was left undone.
     busy: bool,
     timer_went_off: bool,
@@ -49,6 +52,7 @@ impl Host {
         let mut worker = Worker {
             host: self,
             next_tick: None,
+            tick: TICK,
             busy: false,
             timer_went_off: false,
             left_alone_from: Instant::default(),
@@ -113,7 +117,7 @@ impl Worker {
         let starved = self.host.progress.switchboard.retry_starved();
         match self.next_tick {
             _ if self.busy => Some(Duration::ZERO),
-            Some(_) => Some(TICK),
+            Some(_) => Some(self.tick),
             None => starved.then_some(STARVED_RETRY),
         }
     }
@@ -155,7 +159,9 @@ impl Worker {
             if progress.attendance.tick() {
                 host.release_acks();
             }
-            self.next_tick = progress.attendance.is_ticking().then(|| time + TICK);
+            let is_steady = progress.attendance.is_ticking() && !progress.wire_is_hot.load(Relaxed);
+            self.tick = if is_steady { LONGEST_TICK.min(self.tick + TICK / 16) } else { TICK };
+            self.next_tick = progress.attendance.is_ticking().then(|| time + self.tick);
             let _ = progress.unattended.fetch_update(Relaxed, Relaxed, |score| Some(score * 7 / 8));
         }
         if time >= self.next_cooling {

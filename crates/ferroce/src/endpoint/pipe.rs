@@ -5,6 +5,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Condvar, Mutex, OnceLock};
 use std::time::Duration;
 
+use ferroce_engine::BriefLock;
+
 use super::Options;
 use super::sending::Sending;
 use super::spin::Spinner;
@@ -28,7 +30,7 @@ pub(crate) struct Pipe {
     pub queue_pair: QueuePair,
     pub(super) sends: CompletionQueue,
     pub(super) receives: CompletionQueue,
-    pub(super) sending: Mutex<Sending>,
+    pub(super) sending: BriefLock<Sending>,
     pub max_message: usize,
     pub(super) spinner: Spinner,
     pub linger: Duration,
@@ -62,7 +64,7 @@ impl Pipe {
             queue_pair,
             sends,
             receives,
-            sending: Mutex::new(Sending::new(domain, options)?),
+            sending: BriefLock::new(Sending::new(domain, options)?),
             max_message: options.max_message,
             spinner: Spinner::new(options.spin),
             // There is nothing to wait for until the handshake is under way.

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::Pipe;
 use crate::macros::debug_by;
-use crate::sync::lock;
 use crate::verbs::{AsyncEventKind, Completion, CompletionStatus};
 use crate::{Error, ErrorKind, Result};
 
@@ -95,7 +94,7 @@ impl Pipe {
                 if self.domain().context().port(1).is_err() {
                     self.fail(Error::new(ErrorKind::NoDevice, "the connection's device is gone"));
                 }
-                self.reap(&mut lock(&self.sending))?;
+                self.reap(&mut self.sending.lock())?;
             }
             // Soft-RoCE reports a message that is too long as an operation error.
             CompletionStatus::LocalLength | CompletionStatus::LocalOperation => {

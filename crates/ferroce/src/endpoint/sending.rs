@@ -1,11 +1,11 @@
 //! A pipe's send queue: messages, and operations on the peer's memory.
 
-use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Acquire;
+
+use ferroce_engine::BriefGuard;
 
 use super::{Options, Pipe};
 use crate::error::require;
-use crate::sync::lock;
 use crate::verbs::{
     Completion, CompletionStatus, Destination, PostError, ProtectionDomain, SendRequest,
 };
@@ -152,7 +152,7 @@ impl Pipe {
 
     /// Succeeds once the handshake is over and nothing is in flight.
     pub fn try_flush(&self) -> Result<Option<()>> {
-        let (was_over, mut sending) = (self.is_over(), lock(&self.sending));
+        let (was_over, mut sending) = (self.is_over(), self.sending.lock());
         self.reap(&mut sending)?;
         match sending.in_flight() {
             0 if was_over || self.established.load(Acquire) => Ok(Some(())),
@@ -178,8 +178,8 @@ impl Pipe {
 
     /// The send queue, if a request may be posted to it now.
     #[inline(always)]
-    fn room(&self) -> Result<Option<MutexGuard<'_, Sending>>> {
-        let mut sending = lock(&self.sending);
+    fn room(&self) -> Result<Option<BriefGuard<'_, Sending>>> {
+        let mut sending = self.sending.lock();
         if sending.in_flight() == sending.depth {
             self.reap(&mut sending)?;
         }
@@ -212,7 +212,7 @@ impl Pipe {
 
 impl Ticket<'_> {
     pub fn try_finish(&self) -> Result<Option<Outcome>> {
-        let (was_over, mut sending) = (self.pipe.is_over(), lock(&self.pipe.sending));
+        let (was_over, mut sending) = (self.pipe.is_over(), self.pipe.sending.lock());
         if sending.succeeded <= self.place {
             self.pipe.reap(&mut sending)?;
         }
@@ -226,6 +226,6 @@ impl Ticket<'_> {
 
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
-        lock(&self.pipe.sending).awaited.retain(|(place, _)| *place != self.place);
+        self.pipe.sending.lock().awaited.retain(|(place, _)| *place != self.place);
     }
 }

@@ -3,14 +3,14 @@
 //! The device knows such a request by a ticket: a marker bit, a serial number and an index here.
 //! Requests that own nothing bypass this, under the caller's own identifier.
 
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+
+use ferroce_engine::BriefLock;
 
 use super::local::{Local, Owned};
 use super::{AddressHandle, MemoryWindow, PostError, Sge};
 use crate::backend::Data;
-use crate::sync::lock;
 use crate::{Error, ErrorKind};
 
 const TICKET: u64 = 1 << 63;
@@ -20,7 +20,7 @@ const INDEX: u64 = (1 << INDEX_BITS) - 1;
 
 pub(super) struct Ledger {
     marker: u64,
-    book: Mutex<Book>,
+    book: BriefLock<Book>,
 }
 
 #[derive(Default)]
@@ -85,12 +85,12 @@ pub(super) fn is_shared(ticket: u64) -> bool {
 impl Ledger {
     /// For one completion queue.
     pub fn new() -> Self {
-        Self { marker: TICKET, book: Mutex::default() }
+        Self { marker: TICKET, book: BriefLock::default() }
     }
 
     /// For the shared receive queues of one context.
     pub fn shared() -> Self {
-        Self { marker: TICKET | SHARED, book: Mutex::default() }
+        Self { marker: TICKET | SHARED, book: BriefLock::default() }
     }
 
     /// Calls `post` with the identifier for the device, and keeps `entry` if that succeeds.
@@ -105,7 +105,7 @@ impl Ledger {
         if !entry.needs_ticket() {
             return post(entry.id).map_err(|error| entry.refuse(classify(error)));
         }
-        let mut book = lock(&self.book);
+        let mut book = self.book.lock();
         let index = book.vacant.last().map_or(book.slots.len(), |&index| index as usize);
         if index as u64 > INDEX {
             return Err(entry.refuse(Error::new(ErrorKind::QueueFull, "too many requests")));
@@ -127,7 +127,7 @@ impl Ledger {
     /// Takes a completed request's entry out, unless that has been released.
     #[inline(always)]
     pub fn claim(&self, ticket: u64) -> Option<Entry> {
-        let (mut book, index) = (lock(&self.book), (ticket & INDEX) as u32);
+        let (mut book, index) = (self.book.lock(), (ticket & INDEX) as u32);
         let slot = book.slots.get_mut(index as usize)?.take_if(|slot| slot.ticket == ticket)?;
         book.vacant.push(index);
         Some(slot.entry)
@@ -135,13 +135,13 @@ impl Ledger {
 
     /// The moment that divides the requests posted so far from later ones.
     pub fn now(&self) -> u64 {
-        lock(&self.book).serial
+        self.book.lock().serial
     }
 
     /// Frees what `owner` posted `before` a moment. The device must be done with those requests.
     pub fn release(&self, owner: Owner, before: u64) {
         let mut released = Vec::new();
-        let mut book = lock(&self.book);
+        let mut book = self.book.lock();
         let Book { slots, vacant, .. } = &mut *book;
         for (index, slot) in slots.iter_mut().enumerate() {
             if let Some(slot) = slot.take_if(|it| it.entry.owner == owner && it.serial < before) {
