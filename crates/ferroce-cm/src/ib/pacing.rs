@@ -11,7 +11,7 @@ use std::time::Duration;
 use ferroce_types::Instant;
 
 /// A socket of the default size holds about 300 MADs, and each request is followed by an RTU.
-const WINDOW: u32 = 64;
+const WINDOW: u32 = 128;
 const PATIENCE: Duration = Duration::from_millis(20);
 const LEAST_SWEPT: usize = 64;
 

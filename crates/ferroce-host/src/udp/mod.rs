@@ -154,8 +154,14 @@ impl Wire {
             if !thorough && !receiver.is_due(family) {
                 continue;
             }
-            let Receiver { buffer, receipts, .. } = receiver;
-            let Ok(count) = system::receive(socket, buffer, receipts) else { continue };
+            let Receiver { buffer, receipts, polls, last_busy } = receiver;
+            // After an empty poll, hardly ever has more than one datagram arrived.
+            let received = if thorough || last_busy[family as usize] == Some(*polls - 1) {
+                system::receive(socket, buffer, receipts)
+            } else {
+                system::receive_one(socket, buffer, &mut receipts[0])
+            };
+            let Ok(count) = received else { continue };
             let mut inbox = WireInbox::new(&self.counters, self.port, &receipts[..count], buffer);
             deliver(&mut inbox);
             for &probe in &inbox.probes {

@@ -88,6 +88,23 @@ pub fn receive(
     Ok(count)
 }
 
+/// As [`receive`], for one datagram. That spares the kernel a look for a second.
+pub fn receive_one(
+    socket: &Descriptor,
+    slot: &mut [u8],
+    receipt: &mut Receipt,
+) -> io::Result<usize> {
+    let mut vector = io_vector(&mut slot[..SLOT_SIZE]);
+    let mut header =
+        message_header(&raw mut receipt.address, &raw mut receipt.control, &mut vector).msg_hdr;
+    // SAFETY: the header points to memory of the stated size that we borrow exclusively.
+    receipt.length = checked(|| unsafe {
+        libc::syscall(libc::SYS_recvmsg, socket.as_raw_fd(), &raw mut header, 0)
+    })?;
+    receipt.control_length = header.msg_controllen as _;
+    Ok(1)
+}
+
 /// Sets a socket option to the bytes of `value`.
 pub fn set_option(socket: &Descriptor, level: c_int, name: c_int, value: &[u8]) -> io::Result<()> {
     // SAFETY: the kernel reads the slice. No option that we pass here holds a pointer.
