@@ -74,13 +74,6 @@ void case_threads(char **arguments)
 	printf("%u connections\n", connections);
 }
 
-static void post_empty_send(struct end *end)
-{
-	struct ibv_send_wr *bad, send = {.opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED};
-
-	require(!(errno = ibv_post_send(end->id->qp, &send, &bad)), "ibv_post_send");
-}
-
 /*
  * Answers each message, until `wanted` completions are counted. It sleeps whenever it has drained
  * the channel and the queue, and nothing but the messages' own events can wake it.

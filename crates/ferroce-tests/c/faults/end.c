@@ -61,6 +61,13 @@ void post_receive(struct end *end, uint64_t slot)
 	require(!(errno = ibv_post_recv(end->id->qp, &request, &bad)), "ibv_post_recv");
 }
 
+void post_empty_send(struct end *end)
+{
+	struct ibv_send_wr *bad, send = {.opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED};
+
+	require(!(errno = ibv_post_send(end->id->qp, &send, &bad)), "ibv_post_send");
+}
+
 /* Makes the queue pair, and connects or accepts with it. */
 static void offer(struct end *end, int (*call)(struct rdma_cm_id *, struct rdma_conn_param *))
 {

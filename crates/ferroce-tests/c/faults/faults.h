@@ -47,6 +47,7 @@ void connect_end(struct end *end, const char *address, int port);
 void expect_event(struct end *end, enum rdma_cm_event_type kind);
 void close_end(struct end *end);
 void post_receive(struct end *end, uint64_t slot);
+void post_empty_send(struct end *end);
 
 /* Posts a WRITE, a READ of the same bytes and a SEND. */
 void start_exchange(struct end *end);
@@ -66,6 +67,7 @@ void hear(int pipe_end);
 void case_kills(char **arguments);
 void case_threads(char **arguments);
 void case_epoll(char **arguments);
+void case_farewell(char **arguments);
 void case_scarce(char **arguments);
 void case_starved(char **arguments);
 void case_deny(char **arguments);

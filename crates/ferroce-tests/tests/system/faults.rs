@@ -66,6 +66,14 @@ fn edge_triggered_epoll_loses_no_wake_up() {
 }
 
 #[test]
+fn the_last_message_arrives_and_is_acknowledged_when_a_peer_leaves_at_once() {
+    let _cores = reserve_cores();
+    for how in ["exit", "disconnect"].repeat(10) {
+        case(&Host::loopback_only(), format!("farewell {how}")).succeeds();
+    }
+}
+
+#[test]
 fn transfers_finish_with_a_tenth_of_the_packets_lost_each_way() {
     let (server, client) = Host::pair(1500);
     for host in [&server, &client] {
