@@ -115,7 +115,7 @@ fn held_requests_come_in_order_as_the_program_reads() {
 
 #[test]
 fn requests_beyond_the_held_ones_are_left_to_their_retry() {
-    let mut world = World::new();
+    let mut world = World::on_one_host();
     world.server.listen(Tcp, ANY, -1);
     for _ in 0..1024 + 16_384 {
         world.client.connect(Tcp, SERVER);
@@ -129,6 +129,21 @@ fn requests_beyond_the_held_ones_are_left_to_their_retry() {
     assert_eq!(unread.len(), 1024);
     world.server.manager.handle_request_read(unread[0].id);
     world.server.receive(&late).unwrap();
+}
+
+#[test]
+fn a_burst_to_another_host_is_paced_even_if_nothing_is_accepted() {
+    let mut world = World::new().listening();
+    let clients: Vec<_> = (0..300).map(|_| world.client.connect(Tcp, SERVER)).collect();
+    assert_eq!(world.deliver().len(), 128);
+    assert_eq!((world.step().len(), world.milliseconds()), (128, 20));
+
+    let request = world.server.request().id;
+    world.server.accept(request).unwrap();
+    assert_eq!(world.deliver(), ["REP", "REQ"]);
+    call!(world.client, destroy_id(clients[299])).unwrap();
+    world.deliver();
+    assert_eq!(world.step(), ["REQ"; 42]);
 }
 
 #[test]

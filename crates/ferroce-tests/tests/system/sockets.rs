@@ -2,13 +2,13 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr};
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
 use ferroce::cm::{EventChannel, EventKind, Id, Offer, PortSpace};
 use ferroce::verbs::{Access, QpOptions, QpType, RemoteMemory, SendRequest};
 use ferroce_socket::{Backend, DatagramSocket, Listener, Options, Stream};
-use ferroce_tests::{Host, Linux, Signal, reserve_cores};
+use ferroce_tests::{Host, Linux, Process, Signal, reserve_cores};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
@@ -185,31 +185,45 @@ fn datagrams_keep_their_bounds_and_their_senders() {
 }
 
 /// rstream's client checks that it gets back the bytes that it sent.
-fn serve_rstream(own: &Host, other: &Host) {
-    let listener = listen(own, &on(own));
-    let (address, port) = (own.ipv4(), listener.local_addr().unwrap().port());
-    let client =
-        other.rdma(format!("rstream -s {address} -p {port} -T v -T b -I 2 -C 3 -S 100001"));
-    let client = client.spawn();
+fn start_rstream(host: &Host, server: SocketAddr) -> Process {
+    let (address, port) = (server.ip(), server.port());
+    host.rdma(format!("rstream -s {address} -p {port} -T v -T b -I 2 -C 3 -S 100001")).spawn()
+}
+
+fn serve_rstream(listener: &Listener) {
     let mut stream = patient(listener.accept().unwrap().0);
     for length in [RSTREAM_SYNC, 300_003, 300_003] {
         let mut bytes = vec![0; length];
         stream.read_exact(&mut bytes).and_then(|()| stream.write_all(&bytes)).unwrap();
     }
     assert_eq!(read_all(&stream), b"");
-    assert!(client.succeeds().stdout.contains("\ncustom"));
 }
 
 #[test]
 fn rstream_is_served_on_one_host() {
     let (_cores, host) = (reserve_cores(), Host::new());
-    serve_rstream(&host, &host);
+    let listener = listen(&host, &on(&host));
+    let client = start_rstream(&host, listener.local_addr().unwrap());
+    serve_rstream(&listener);
+    assert!(client.succeeds().stdout.contains("\ncustom"));
 }
 
+/// An engine keeps the UDP port until its process ends, and other tests need it on the shared host.
+/// So the server is this test again, in a process of its own.
 #[test]
 fn rstream_is_served_to_linux() {
+    const SERVE_AT: &str = "RSTREAM_SERVER";
+    if let Ok(address) = env::var(SERVE_AT) {
+        let options = Options::new().backend(&Backend::software().unwrap());
+        return serve_rstream(&Listener::bind_with(address, &options).unwrap());
+    }
     let linux = Linux::shared();
-    serve_rstream(&linux.host, &linux.guest);
+    let address = SocketAddr::from((linux.host.ipv4(), 7471));
+    let (binary, test) = (env::current_exe().unwrap(), "sockets::rstream_is_served_to_linux");
+    let server = linux.host.root(format!("{} --exact {test}", binary.display()));
+    let server = server.env(SERVE_AT, address.to_string()).serve();
+    assert!(start_rstream(&linux.guest, address).succeeds().stdout.contains("\ncustom"));
+    server.succeeds();
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn perf_gives_json_between_hosts_and_serves_the_next_client_too() {
 #[test]
 fn perf_runs_between_the_two_back_ends() {
     let linux = Linux::shared();
-    let _listener = linux.host.ferroce("perf --listen").env("FERROCE_LOG", "info").serve();
+    let _listener = linux.host.ferroce("perf --listen").serve();
     let line = format!("perf {} --backend kernel -d 0.05 -s 4096", linux.host.ipv4());
     let table = linux.guest.ferroce(line).as_user(0).limit_seconds(180).succeeds().stdout;
     assert!(table.contains("on the kernel back end"), "{table}");
