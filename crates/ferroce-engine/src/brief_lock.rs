@@ -9,7 +9,7 @@ use std::time::Duration;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 const SPINS: u32 = 100;
-const YIELDS: u32 = 20;
+const YIELDS: u32 = 100;
 /// A waiter of higher priority than the holder must leave the core to it.
 const NAP: Duration = Duration::from_micros(50);
 

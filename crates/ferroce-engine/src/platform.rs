@@ -136,6 +136,8 @@ pub trait Link<M: Memory>: Clone + Send + Sync {
     fn open(&self, source_qp: u32) -> Self::Outlet<'_>;
     /// Says which thread looks after the queue pair that has this copy of the link.
     fn follow(&mut self, _: Poller) {}
+    /// Takes the place of a queue pair's `earlier` link, behind whatever that has yet to deliver.
+    fn succeed(&mut self, _earlier: &Self) {}
     /// Sends one whole packet with its addresses, without waiting. Returns false if it was dropped.
     fn send_packet(&self, packet: &Parcel<'_>) -> bool;
     /// Tells a local peer that nothing answers its queue pair `destination_qp`.

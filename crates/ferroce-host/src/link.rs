@@ -1,5 +1,7 @@
 //! Either kind of link, behind one type.
 
+use std::sync::Arc;
+
 use ferroce_engine::{Link, Parcel, Poller};
 use ferroce_transport::{Fault, Gather, Outlet};
 use ferroce_types::Mtu;
@@ -41,6 +43,14 @@ impl Link<Region> for HostLink {
     fn follow(&mut self, poller: Poller) {
         if let Self::Local(link) = self {
             link.follow(poller);
+        }
+    }
+
+    fn succeed(&mut self, earlier: &Self) {
+        if let (Self::Local(link), Self::Local(earlier)) = (self, earlier)
+            && Arc::ptr_eq(&link.peer, &earlier.peer)
+        {
+            link.clone_from(earlier);
         }
     }
 

@@ -75,7 +75,8 @@ impl Keepalive {
             ConnectResponse | Established => {
                 let Some(peer) = self.admit(id, machine.remote_peer(id)) else { return };
                 let watch = self.watch(peer);
-                if watch.connected.insert(id) && watch.due.is_none() {
+                // A handshake proves that the peer lives, whatever became of earlier probes.
+                if watch.connected.insert(id) && (watch.due.is_none() || watch.unanswered > 0) {
                     self.expect(peer, Some(platform.now() + IDLE), 0);
                 }
             }

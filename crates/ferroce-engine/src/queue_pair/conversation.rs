@@ -1,8 +1,8 @@
 //! Lets an ACK travel with the program's answer. That saves a system call each way between hosts,
 //! and a cache miss on one host, where the link sees to it.
 //!
-//! Between hosts, an ACK is held back only on a queue pair whose program has just been seen to answer at once. To
-//! the peer, a process that then dies looks like an ACK that the network lost.
+//! Between hosts, an ACK is held back only on a queue pair whose program has just been seen to answer
+//! at once. To the peer, a process that then dies looks like an ACK that the network lost.
 
 use std::time::Duration;
 

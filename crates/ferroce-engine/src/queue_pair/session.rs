@@ -68,7 +68,10 @@ impl<P: Platform> QueuePair<P> {
 impl<P: Platform> Session<'_, P> {
     /// Changes the link. With none, everything sent is lost, and the timers notice.
     pub(super) fn set_link(&mut self, link: Option<P::Link>) {
-        let link = link.filter(|link| !link.is_dead());
+        let mut link = link.filter(|link| !link.is_dead());
+        if let (Some(link), Some(earlier)) = (&mut link, &self.state.link) {
+            link.succeed(earlier);
+        }
         let impaired = self.state.probe.as_ref().is_some_and(|probe| probe.is_lossy());
         let path = match (&link, self.state.destination) {
             (Some(_), Some(Destination { flow, reach }))

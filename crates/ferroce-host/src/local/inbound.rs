@@ -18,8 +18,6 @@ use crate::{Host, Region};
 /// A round ends after this much, so that acknowledgements flow and other links get their turn.
 const ROUND_BYTES: usize = 64 << 10;
 const COST_OF_A_RECORD: usize = 1 << 10;
-/// A round takes at least one record.
-const ROUNDS_IN_A_RING: usize = RING_BYTES / LINE;
 /// After this many rounds for one thread's queue pairs, the other threads leave a lane alone.
 const ROUNDS_TO_SETTLE: u32 = 8;
 
@@ -65,7 +63,12 @@ impl Peer {
             if inbox.turn != Turn::OtherLanes {
                 break;
             }
-            round |= self.empty_other_lanes(engine);
+            let others = self.empty_other_lanes(engine);
+            if others.worked {
+                // The MAD ends this round.
+                inbox.budget = 1;
+            }
+            round |= others;
             inbox.turn = Turn::Management;
         }
         round.worked |= inbox.budget < ROUND_BYTES;
@@ -104,13 +107,17 @@ impl Peer {
     fn empty_other_lanes(&self, engine: &Arc<Engine<Host>>) -> Round {
         let mut total = Round::default();
         for lane in &self.lanes()[1..] {
-            let end = lane.rings.consumed() + RING_BYTES as u64;
-            for _ in 0..ROUNDS_IN_A_RING {
-                let round = self.receive(lane, engine, Manner::Insistent);
-                total |= round;
-                if !round.worked || lane.rings.consumed() >= end {
+            let end = lane.rings.before_mad();
+            while lane.rings.consumed() < end {
+                let before = lane.rings.consumed();
+                total |= self.receive(lane, engine, Manner::Insistent);
+                if lane.rings.consumed() == before {
                     break;
                 }
+            }
+            // An acknowledgement may be parked behind those, or carried by the next record.
+            if lane.has_work(Poller::ANY) {
+                total |= self.receive(lane, engine, Manner::Insistent);
             }
         }
         total

@@ -47,6 +47,9 @@ pub struct Peer {
 }
 
 impl Peer {
+    /// The bytes that all incoming rings hold.
+    pub const MOST_WAITING: u64 = (LANES * ring::RING_BYTES) as u64;
+
     fn new(socket: Descriptor, credentials: Credentials, rings: Rings) -> Self {
         Self {
             lanes: std::array::from_fn(|lane| Lane::new(rings.lane(lane))),

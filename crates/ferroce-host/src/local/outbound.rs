@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use ferroce_engine::{BriefGuard, Origin, Parcel};
 use ferroce_transport::{Fault, Gather, Outlet, Piece};
 use ferroce_types::Mtu;
-use ferroce_wire::Header;
+use ferroce_wire::{Header, MANAGEMENT_QP};
 use rustc_hash::FxHashSet;
 
 use super::record::{self, Kind, MOST_HEADER_BYTES, Record};
@@ -90,6 +90,9 @@ impl Peer {
 
     pub fn send_packet(&self, parcel: &Parcel<'_>) -> bool {
         let Parcel { header, flow, payload, origin } = *parcel;
+        if header.destination_qp == MANAGEMENT_QP {
+            self.lanes()[1..].iter().for_each(|lane| lane.rings.mark_before_mad());
+        }
         let length = payload.len() as u32;
         let record = Record {
             kind: Kind::Copied,

@@ -9,6 +9,7 @@ use std::sync::{Mutex, OnceLock};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
+use ferroce_engine::BriefLock;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use super::pull::{Failure, Source};
@@ -34,7 +35,8 @@ struct Porter {
     hire: Mutex<Option<Instant>>,
     job: Mutex<Option<Job>>,
     has_chunks: AtomicBool,
-    is_pulling: AtomicBool,
+    /// Held while the porter pulls a chunk.
+    pulling: BriefLock<()>,
 }
 
 struct Job {
@@ -42,8 +44,8 @@ struct Job {
     /// What nobody has taken yet, and the address that its first byte goes to.
     left: Range<usize>,
     into: usize,
-    /// The receiver's core.
-    core: usize,
+    /// The cores that the receiver may use, but for the one that it is on.
+    cores: CpuSet,
     outcome: Result<(), Failure>,
 }
 
@@ -61,11 +63,12 @@ pub unsafe fn pull(
         && let Some(porter) = PORTERS.get(fork_generation() as usize)
         && let Ok(mut rests_until) = porter.hire.try_lock()
         && rests_until.is_none_or(|end| end < Instant::now())
+        && let Some(cores) = spare_cores()
         && let Some(thread) = porter.thread.get_or_init(|| porter.start())
     {
-        let (into, core) = (into.expose_provenance(), sched_getcpu());
+        let into = into.expose_provenance();
         *lock(&porter.job) =
-            Some(Job { source: *source, left: range.clone(), into, core, outcome: Ok(()) });
+            Some(Job { source: *source, left: range.clone(), into, cores, outcome: Ok(()) });
         porter.has_chunks.store(true, Ordering::Release);
         thread.unpark();
         // SAFETY: the caller's promise holds until this returns, which is after `finish`.
@@ -83,6 +86,12 @@ pub unsafe fn pull(
     unsafe { source.pull(range, into, tail) }
 }
 
+fn spare_cores() -> Option<CpuSet> {
+    let (mut cores, own) = (sched_getaffinity(None).ok()?, sched_getcpu());
+    (own < CpuSet::MAX_CPU).then(|| cores.unset(own))?;
+    (cores.count() > 0).then_some(cores)
+}
+
 impl Porter {
     const fn new() -> Self {
         Self {
@@ -90,16 +99,14 @@ impl Porter {
             hire: Mutex::new(None),
             job: Mutex::new(None),
             has_chunks: AtomicBool::new(false),
-            is_pulling: AtomicBool::new(false),
+            pulling: BriefLock::new(()),
         }
     }
 
-    /// There is no porter where the receiver is held to one core.
     fn start(&'static self) -> Option<Thread> {
-        let cores = sched_getaffinity(None).ok().filter(|cores| cores.count() > 1)?;
         let thread =
             std::thread::Builder::new().name("ferroce-porter".into()).stack_size(256 << 10);
-        let started = without_signals(|| thread.spawn(move || self.run(&cores)));
+        let started = without_signals(|| thread.spawn(move || self.run()));
         let started = started.inspect_err(|error| tracing::info!("loans take one core: {error}"));
         Some(started.ok()?.thread().clone())
     }
@@ -115,16 +122,14 @@ impl Porter {
     /// Waits for the porter's last chunk, and returns how its chunks fared.
     fn finish(&self) -> Result<(), Failure> {
         self.has_chunks.store(false, Ordering::Relaxed);
-        while self.is_pulling.load(Ordering::Acquire) {
-            std::thread::yield_now();
-        }
+        drop(self.pulling.lock());
         lock(&self.job).take().map_or(Ok(()), |job| job.outcome)
     }
 
-    fn run(&self, cores: &CpuSet) -> ! {
+    fn run(&self) -> ! {
         let mut last_work = Instant::now();
         loop {
-            if self.has_chunks.load(Ordering::Acquire) && self.pull_last(cores) {
+            if self.has_chunks.load(Ordering::Acquire) && self.pull_last() {
                 last_work = Instant::now();
             } else if last_work.elapsed() < LINGER {
                 std::thread::yield_now();
@@ -134,29 +139,28 @@ impl Porter {
         }
     }
 
-    /// Pulls a chunk, or moves off the receiver's core. Returns false if there was nothing to do.
-    fn pull_last(&self, cores: &CpuSet) -> bool {
+    /// Pulls a chunk, or moves to a spare core. Returns false if there was nothing to do.
+    fn pull_last(&self) -> bool {
         let mut guard = lock(&self.job);
         let Some(job) = guard.as_mut().filter(|job| !job.left.is_empty()) else { return false };
-        if job.core == sched_getcpu() && job.core < CpuSet::MAX_CPU {
-            let mut others = *cores;
-            others.unset(job.core);
+        let core = sched_getcpu();
+        if core >= CpuSet::MAX_CPU || !job.cores.is_set(core) {
+            let cores = job.cores;
             drop(guard);
-            return sched_setaffinity(None, &others).is_ok();
+            return sched_setaffinity(None, &cores).is_ok();
         }
         let (source, end) = (job.source, job.left.end);
         job.left.end -= job.left.len().min(CHUNK);
         let (start, into) = (job.left.end, job.into + job.left.len());
-        self.is_pulling.store(true, Ordering::Relaxed);
+        let _pulling = self.pulling.lock();
         drop(guard);
-        // SAFETY: the chunk is within the receiver's range, and that waits for `is_pulling`.
+        // SAFETY: the chunk is within the receiver's range, and that waits for `pulling`.
         let outcome = unsafe {
             source.pull(start..end, std::ptr::with_exposed_provenance_mut(into), &mut [])
         };
         if let (Err(_), Some(job)) = (outcome, &mut *lock(&self.job)) {
             job.outcome = outcome;
         }
-        self.is_pulling.store(false, Ordering::Release);
         true
     }
 }

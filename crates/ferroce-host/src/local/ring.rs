@@ -26,6 +26,8 @@ const CONSUMED: usize = 0;
 const PULLING: usize = 8;
 /// The stamp of the record that a side writes next, then the acknowledgement that it will carry.
 const PARKED: usize = 16;
+/// How far a side had produced when it last sent a MAD on the first lane.
+const BEFORE_MAD: usize = 40;
 /// A side's [`Wake`].
 const WAKE: usize = 128;
 /// Set while a side waits for room in its outgoing ring.
@@ -233,6 +235,17 @@ impl Rings {
         fence(Ordering::SeqCst);
         let word = self.shared.word(self.other + WANTS_ROOM);
         word.load(Ordering::Relaxed) != 0 && word.swap(0, Ordering::Relaxed) != 0
+    }
+
+    /// Says that what has been published so far comes before the MAD that is sent next.
+    pub fn mark_before_mad(&self) {
+        self.shared.word(self.own + BEFORE_MAD).fetch_max(self.produced(), Ordering::Relaxed);
+    }
+
+    /// Where the records end that came before the peer's last MAD, brought within what is possible.
+    pub fn before_mad(&self) -> u64 {
+        let claimed = self.shared.word(self.other + BEFORE_MAD).load(Ordering::Relaxed);
+        claimed.min(self.consumed() + RING_BYTES as u64)
     }
 
     pub fn set_pulling(&self, pulling: bool) {

@@ -18,6 +18,8 @@ const TIMERS_EVERY: u32 = 16;
 const THOROUGH_EVERY: u32 = 64;
 const NUDGE_AFTER: u32 = 64;
 const YIELD_EVERY: u32 = 1024;
+/// A thread that keeps finding work is thorough once in this many polls.
+const THOROUGH_WHEN_BUSY: u32 = 1024;
 /// About what it costs to sleep and be woken twice, which is what spinning can save.
 const SPIN: Duration = Duration::from_micros(50);
 /// A thread that is about to sleep leaves any more than this to the progress thread.
@@ -42,6 +44,7 @@ struct Habits {
     /// Its number, once it has polled a completion queue.
     poller: Cell<Poller>,
     paused_until: Cell<Option<Instant>>,
+    polls: Cell<u32>,
     empty_polls: Cell<u32>,
 }
 
@@ -50,6 +53,7 @@ thread_local! {
         Habits {
             poller: Cell::new(Poller::ANY),
             paused_until: Cell::new(None),
+            polls: Cell::new(0),
             empty_polls: Cell::new(0),
         }
     };
@@ -71,7 +75,10 @@ impl Host {
     #[inline]
     fn poll_with(&self, habits: &Habits, polling: bool) {
         let progress = &self.progress;
-        let thorough = !polling || habits.empty_polls.get() % THOROUGH_EVERY == THOROUGH_EVERY - 1;
+        habits.polls.update(|polls| polls.wrapping_add(1));
+        let thorough = !polling
+            || habits.polls.get().is_multiple_of(THOROUGH_WHEN_BUSY)
+            || habits.empty_polls.get() % THOROUGH_EVERY == THOROUGH_EVERY - 1;
         let mut round = self.deliver(habits, Caller::Program, thorough);
         if round.worked && !round.requested && progress.anticipation.is_active() {
             round |= self.await_answer(habits);
@@ -151,8 +158,10 @@ impl Host {
     pub(super) fn arm_peer(&self, peer: &Peer, wake: Wake, rounds: usize) -> (Round, bool) {
         let (mut total, mut finished) = (Round::default(), true);
         peer.request_wake(wake);
+        // No honest peer has more than this waiting, and another must not keep the caller here.
+        let most = peer.activity() + Peer::MOST_WAITING;
         for lane in peer.lanes() {
-            let emptied = (0..rounds).any(|_| {
+            let emptied = (0..rounds).take_while(|_| peer.activity() <= most).any(|_| {
                 !lane.has_work(Poller::ANY) || {
                     let round = self.receive_from(peer, lane, Manner::Insistent);
                     total |= round;

@@ -156,8 +156,8 @@ impl Scenario {
             let peer = self.ends[end].peer.map(|peer| &self.ends[peer]);
             let peer = peer.filter(|peer| peer.id.is_some() && peer.peer == Some(end));
             // A peer that knows of a DREQ need not answer it, until its program disconnects too.
-            let is_owed = peer.is_some_and(|peer| match phase {
-                Disconnecting => matches!(peer.phase, Accepted | Established),
+            let is_owed = peer.is_some_and(|peer| match kind {
+                Kind::Disconnected => matches!(peer.phase, Accepted | Established),
                 _ => peer.phase != Removed,
             });
             assert!(!is_owed, "end {end} timed out, though it could reach its peer");
