@@ -118,8 +118,15 @@ impl<P: Platform> Engine<P> {
             return arrival.bounce_target();
         };
         let Arrival { header, origin, .. } = *arrival;
-        let mut buffer = [0; LARGEST_PAYLOAD];
-        let payload = buffer.get_mut(..arrival.payload.length() as usize);
+        let (mut small, mut large);
+        let length = arrival.payload.length() as usize;
+        let payload = if length <= MANAGEMENT_BYTES {
+            small = [0; MANAGEMENT_BYTES];
+            small.get_mut(..length)
+        } else {
+            large = [0; LARGEST_PAYLOAD];
+            large.get_mut(..length)
+        };
         let Some(payload) =
             payload.and_then(|into| arrival.payload.read(into).ok().map(|()| &*into))
         else {
