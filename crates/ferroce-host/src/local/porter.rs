@@ -1,7 +1,7 @@
-//! A thread that pulls part of each large loan, since one core cannot use up the memory's speed.
+//! A thread that pulls half of each large loan, since one core cannot use up the memory's speed.
 //!
-//! The receiver takes chunks from the front and the porter from the back, so the receiver never
-//! waits for more than one chunk. The thread starts with the first large loan.
+//! If it has not begun by the time that the receiver has pulled its own half, the receiver takes
+//! both. The thread starts with the first large loan.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,15 +14,13 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity}
 
 use super::pull::{Failure, Source};
 use crate::descriptor::fork_generation;
-use crate::lock;
 use crate::progress::without_signals;
 
-const CHUNK: usize = 128 << 10;
 /// Below this, waking the porter costs what it saves.
-const LEAST_SHARED: usize = 3 * CHUNK;
+const LEAST_SHARED: usize = 384 << 10;
 /// It looks this long for the next loan before it sleeps.
 const LINGER: Duration = Duration::from_micros(50);
-/// A porter that takes this long over a chunk has no core of its own, and is left out for a while.
+/// A porter that keeps the receiver waiting this long has no core of its own, and is left out for a while.
 const TOO_SLOW: Duration = Duration::from_millis(1);
 const REST: Duration = Duration::from_millis(50);
 
@@ -33,20 +31,21 @@ struct Porter {
     thread: OnceLock<Option<Thread>>,
     /// Held by the receiver that has the porter, with the end of its rest.
     hire: Mutex<Option<Instant>>,
-    job: Mutex<Option<Job>>,
-    has_chunks: AtomicBool,
-    /// Held while the porter pulls a chunk.
-    pulling: BriefLock<()>,
+    /// The porter holds this while it pulls.
+    job: BriefLock<Job>,
+    is_wanted: AtomicBool,
 }
 
-struct Job {
-    source: Source,
-    /// What nobody has taken yet, and the address that its first byte goes to.
-    left: Range<usize>,
-    into: usize,
-    /// The cores that the receiver may use, but for the one that it is on.
-    cores: CpuSet,
-    outcome: Result<(), Failure>,
+#[expect(clippy::large_enum_variant, reason = "there is one, and a pull must not allocate")]
+enum Job {
+    Offered {
+        source: Source,
+        range: Range<usize>,
+        into: usize,
+        /// The cores that the receiver may use, but for the one that it is on.
+        cores: CpuSet,
+    },
+    Done(Result<(), Failure>),
 }
 
 /// As [`Source::pull`], on two cores where that pays.
@@ -66,21 +65,24 @@ pub unsafe fn pull(
         && let Some(cores) = spare_cores()
         && let Some(thread) = porter.thread.get_or_init(|| porter.start())
     {
-        let into = into.expose_provenance();
-        *lock(&porter.job) =
-            Some(Job { source: *source, left: range.clone(), into, cores, outcome: Ok(()) });
-        porter.has_chunks.store(true, Ordering::Release);
+        let half = range.len() / 2;
+        let (front, back) = (range.start..range.start + half, range.start + half..range.end);
+        let (source, address) = (*source, into.expose_provenance());
+        *porter.job.lock() = Job::Offered { source, range: front.clone(), into: address, cores };
+        porter.is_wanted.store(true, Ordering::Release);
         thread.unpark();
-        // SAFETY: the caller's promise holds until this returns, which is after `finish`.
-        let mut outcome = unsafe { source.pull(range.end..range.end, std::ptr::null_mut(), tail) };
-        while let Some((chunk, into)) = porter.take_first() {
-            // SAFETY: as above, and the chunk is within the range.
-            outcome = outcome.and_then(|()| unsafe { source.pull(chunk, into, &mut []) });
-        }
+        // SAFETY: the caller's promise, and this half is within the range.
+        let own = unsafe { source.pull(back, into.wrapping_add(half), tail) };
+
+        porter.is_wanted.store(false, Ordering::Relaxed);
         let waiting_since = Instant::now();
-        outcome = outcome.and(porter.finish());
+        let job = std::mem::replace(&mut *porter.job.lock(), Job::Done(Ok(())));
         *rests_until = (waiting_since.elapsed() > TOO_SLOW).then(|| Instant::now() + REST);
-        return outcome;
+        return own.and_then(|()| match job {
+            // SAFETY: as above.
+            Job::Offered { .. } => unsafe { source.pull(front, into, &mut []) },
+            Job::Done(outcome) => outcome,
+        });
     }
     // SAFETY: the caller's promise.
     unsafe { source.pull(range, into, tail) }
@@ -97,9 +99,8 @@ impl Porter {
         Self {
             thread: OnceLock::new(),
             hire: Mutex::new(None),
-            job: Mutex::new(None),
-            has_chunks: AtomicBool::new(false),
-            pulling: BriefLock::new(()),
+            job: BriefLock::new(Job::Done(Ok(()))),
+            is_wanted: AtomicBool::new(false),
         }
     }
 
@@ -111,25 +112,10 @@ impl Porter {
         Some(started.ok()?.thread().clone())
     }
 
-    fn take_first(&self) -> Option<(Range<usize>, *mut u8)> {
-        let mut job = lock(&self.job);
-        let job = job.as_mut().filter(|job| !job.left.is_empty())?;
-        let (start, into, length) = (job.left.start, job.into, job.left.len().min(CHUNK));
-        (job.left.start, job.into) = (start + length, into + length);
-        Some((start..start + length, std::ptr::with_exposed_provenance_mut(into)))
-    }
-
-    /// Waits for the porter's last chunk, and returns how its chunks fared.
-    fn finish(&self) -> Result<(), Failure> {
-        self.has_chunks.store(false, Ordering::Relaxed);
-        drop(self.pulling.lock());
-        lock(&self.job).take().map_or(Ok(()), |job| job.outcome)
-    }
-
     fn run(&self) -> ! {
         let mut last_work = Instant::now();
         loop {
-            if self.has_chunks.load(Ordering::Acquire) && self.pull_last() {
+            if self.is_wanted.load(Ordering::Acquire) && self.work() {
                 last_work = Instant::now();
             } else if last_work.elapsed() < LINGER {
                 std::thread::yield_now();
@@ -139,28 +125,19 @@ impl Porter {
         }
     }
 
-    /// Pulls a chunk, or moves to a spare core. Returns false if there was nothing to do.
-    fn pull_last(&self) -> bool {
-        let mut guard = lock(&self.job);
-        let Some(job) = guard.as_mut().filter(|job| !job.left.is_empty()) else { return false };
-        let core = sched_getcpu();
-        if core >= CpuSet::MAX_CPU || !job.cores.is_set(core) {
-            let cores = job.cores;
-            drop(guard);
+    /// Pulls its half, or moves to a spare core. Returns false if there was nothing to do.
+    fn work(&self) -> bool {
+        let mut job = self.job.lock();
+        let Job::Offered { source, range, into, cores } = &*job else { return false };
+        let (cores, core) = (*cores, sched_getcpu());
+        if core >= CpuSet::MAX_CPU || !cores.is_set(core) {
+            drop(job);
             return sched_setaffinity(None, &cores).is_ok();
         }
-        let (source, end) = (job.source, job.left.end);
-        job.left.end -= job.left.len().min(CHUNK);
-        let (start, into) = (job.left.end, job.into + job.left.len());
-        let _pulling = self.pulling.lock();
-        drop(guard);
-        // SAFETY: the chunk is within the receiver's range, and that waits for `pulling`.
-        let outcome = unsafe {
-            source.pull(start..end, std::ptr::with_exposed_provenance_mut(into), &mut [])
-        };
-        if let (Err(_), Some(job)) = (outcome, &mut *lock(&self.job)) {
-            job.outcome = outcome;
-        }
+        self.is_wanted.store(false, Ordering::Relaxed);
+        let into = std::ptr::with_exposed_provenance_mut(*into);
+        // SAFETY: the receiver vouches for the range until it has had the lock again.
+        *job = Job::Done(unsafe { source.pull(range.clone(), into, &mut []) });
         true
     }
 }

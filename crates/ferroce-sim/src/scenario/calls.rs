@@ -20,7 +20,11 @@ impl Scenario {
         };
         match (choice, endpoint.qp.state()) {
             (_, QpState::SendQueueDrained) => endpoint.move_to(QpState::ReadyToSend).unwrap(),
-            (0 | 1, QpState::ReadyToSend) => endpoint.move_to(QpState::SendQueueDrained).unwrap(),
+            // The call first sends what waits, and a request that breaks the rules may be among that.
+            (0 | 1, QpState::ReadyToSend) => assert!(
+                endpoint.move_to(QpState::SendQueueDrained).is_ok()
+                    || matches!(endpoint.qp.state(), QpState::SendQueueError | QpState::Error)
+            ),
             (2, _) => {
                 assert!(is_refused(endpoint.domain.destroy(), Errno::EBUSY));
                 assert!(is_refused(endpoint.completions.destroy(), Errno::EBUSY));
