@@ -26,7 +26,7 @@ pub struct Dispatch<P: Platform> {
 
 impl<P: Platform> Dispatch<P> {
     /// Lets queue pairs hold an ACK back for the answer that the program is about to post. The
-    /// caller must then [release](Self::release_acks) them within about a millisecond.
+    /// caller must then [release](Self::release_acks) them within a few milliseconds.
     pub fn allow_holding_acks(&mut self, allowed: bool) {
         self.may_hold_acks = allowed;
     }

@@ -4,7 +4,7 @@
 //!
 //! - **Asleep.** Every link is armed: a local peer rings the doorbell, and the UDP socket wakes it.
 //! - **Ticking.** The program is polling, so links stay unarmed and cost no system call. The thread
-//!   looks once a millisecond whether that is still so. A local sender does not wait for that: if it
+//!   looks every 1 to 4 ms whether that is still so. A local sender does not wait for that: if it
 //!   polls for an answer and sees its records lie unread, it rings anyway.
 //!
 //! A program that arms a completion queue, or finds a channel empty, arms the links itself.

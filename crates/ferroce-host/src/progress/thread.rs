@@ -18,7 +18,7 @@ use crate::local::{Peer, Wake};
 use crate::{Host, lock};
 
 const TICK: Duration = Duration::from_millis(1);
-/// A tick takes a core from the program, so they grow apart while it only polls local links.
+/// A tick takes a core from the program, so they grow apart while it does all the work itself.
 const LONGEST_TICK: Duration = Duration::from_millis(4);
 const STARVED_RETRY: Duration = Duration::from_millis(100);
 /// While it serves a program that makes no calls, it looks this long for the next request.
@@ -159,7 +159,8 @@ impl Worker {
             if progress.attendance.tick() {
                 host.release_acks();
             }
-            let is_steady = progress.attendance.is_ticking() && !progress.wire_is_hot.load(Relaxed);
+            let is_steady =
+                progress.attendance.is_ticking() && progress.unattended.load(Relaxed) == 0;
             self.tick = if is_steady { LONGEST_TICK.min(self.tick + TICK / 16) } else { TICK };
             self.next_tick = progress.attendance.is_ticking().then(|| time + self.tick);
             let _ = progress.unattended.fetch_update(Relaxed, Relaxed, |score| Some(score * 7 / 8));
