@@ -112,6 +112,11 @@ impl Host {
             .unwrap_or_else(|e| panic::resume_unwind(e))
     }
 
+    /// Whether this is real Linux.
+    pub fn is_guest(&self) -> bool {
+        self.guest.is_some()
+    }
+
     /// The IPv4 address of [`Self::interface`].
     pub fn ipv4(&self) -> Ipv4Addr {
         Ipv4Addr::new(198, 18, 0, self.number)

@@ -166,12 +166,17 @@ pub fn udaddy(ends: &Ends) {
     assert!(printed.contains("data transfers complete"), "{printed}");
 }
 
-/// The sender waits three seconds after joining. Soft-RoCE's can end before a longer burst has left.
+/// The sender waits three seconds after joining. It ends without waiting for its completions, and on
+/// Soft-RoCE its packets may then never leave, so there it gets further tries.
 fn mckey(ends: &Ends) {
     let line = |host: &Host| format!("stdbuf -oL mckey -m 239.1.1.1 -C 3 -b {}", host.ipv4());
     let mut receiver = ends.server.rdma(line(ends.server)).spawn();
     receiver.wait_for_output("joined dgid");
-    ends.client.rdma(line(ends.client)).arg("-s").succeeds();
+    for _ in 0..if ends.client.is_guest() { 6 } else { 1 } {
+        if receiver.is_running() {
+            ends.client.rdma(line(ends.client)).arg("-s").succeeds();
+        }
+    }
     assert!(receiver.succeeds().stdout.contains("data transfers complete"));
 }
 
