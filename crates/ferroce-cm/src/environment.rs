@@ -61,6 +61,8 @@ pub trait Environment {
     /// if that is known, so that [`handle_peer_death`](crate::Manager::handle_peer_death) ends the
     /// wait for its answer.
     fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16>;
+    /// Takes a MAD that must not be delivered, as its local recipient has ended, for the capture.
+    fn record(&mut self, mad: &[u8; 256], envelope: &Envelope);
     /// Fails if the MAD just sent was lost because this process lacks descriptors or memory.
     fn check_sent(&mut self) -> Result<()> {
         Ok(())

@@ -203,16 +203,7 @@ impl<P: Platform> Engine<P> {
         mad: &[u8; 256],
         local: Option<&P::Link>,
     ) -> Result<()> {
-        let header = Header {
-            service: Service::Ud,
-            first: true,
-            last: true,
-            pkey: 0xffff,
-            destination_qp: MANAGEMENT_QP,
-            source_qp: MANAGEMENT_QP,
-            qkey: MANAGEMENT_QKEY,
-            ..Header::default()
-        };
+        let header = management_header();
         let parcel = Parcel { header: &header, flow, payload: mad, origin: Origin::Local };
         self.record(&parcel);
         match local {
@@ -220,6 +211,12 @@ impl<P: Platform> Engine<P> {
             None => self.send_on(&self.platform.wire_link(flow, MANAGEMENT_QP)?, &parcel),
         }
         Ok(())
+    }
+
+    /// Puts a MAD in the capture without sending it.
+    pub(crate) fn record_management(&self, flow: &Flow, mad: &[u8; 256]) {
+        let header = &management_header();
+        self.record(&Parcel { header, flow, payload: mad, origin: Origin::Local });
     }
 
     /// Hands a packet on to the local process that it is for.
@@ -276,5 +273,18 @@ impl<P: Platform> Engine<P> {
     /// A number that no other object of this engine has.
     pub(crate) fn new_handle(&self) -> u32 {
         self.next_handle.fetch_add(1, Ordering::Relaxed)
+    }
+}
+
+fn management_header() -> Header {
+    Header {
+        service: Service::Ud,
+        first: true,
+        last: true,
+        pkey: 0xffff,
+        destination_qp: MANAGEMENT_QP,
+        source_qp: MANAGEMENT_QP,
+        qkey: MANAGEMENT_QKEY,
+        ..Header::default()
     }
 }

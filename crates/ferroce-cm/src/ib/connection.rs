@@ -181,6 +181,8 @@ pub(super) struct Connection {
     pub(super) peer_block: Option<u16>,
     /// Whether the peer has died. Its IDs may then be another process's, so nothing is sent.
     pub(super) peer_gone: bool,
+    /// Whether it was local, and ended with its DREQ unanswered. The DREP is then only recorded.
+    pub(super) peer_left_early: bool,
     /// The Q_Key of the peer's REQ or REP.
     pub(super) peer_mark: u32,
     pub(super) way: Way,
@@ -209,6 +211,7 @@ impl Connection {
             remote_guid: None,
             peer_block: None,
             peer_gone: false,
+            peer_left_early: false,
             peer_mark: 0,
             way,
             service: Recipient::Anyone,
@@ -231,6 +234,9 @@ impl Connection {
     /// Returns the block of the local process that a request went to.
     pub(super) fn send_mad(&self, environment: &mut dyn Environment, mad: &CmMad) -> Option<u16> {
         if self.peer_gone {
+            if self.peer_left_early {
+                environment.record(&mad.emit(), &self.way.envelope);
+            }
             return None;
         }
         let recipient = match self.state {

@@ -210,7 +210,10 @@ impl Connections {
         // The next process with the dead one's block may use its IDs and queue pair numbers.
         self.forget_peer(local_id);
         let connection = self.get(local_id);
-        connection.peer_gone = true;
+        if !std::mem::replace(&mut connection.peer_gone, true) {
+            connection.peer_left_early =
+                connection.way.local && connection.state == State::DisconnectReceived;
+        }
         let rejected = |reason| {
             let private_data = Reject::default().private_data.into();
             Notice::Rejected { reason, private_data, cause: why.into() }

@@ -40,6 +40,8 @@ pub struct Host {
     /// The block of the process that takes local requests.
     pub local_server: Option<u16>,
     pub outbox: Vec<Packet>,
+    /// MADs that were recorded in place of being sent.
+    pub recorded: Vec<[u8; 256]>,
     pub subnet: Option<Arc<Subnet>>,
     /// Without one, questions are not answered.
     pub administrator: Option<Administrator>,
@@ -90,6 +92,7 @@ impl Host {
             port_blocks: Vec::new(),
             local_server: None,
             outbox: Vec::new(),
+            recorded: Vec::new(),
             subnet: None,
             administrator: None,
             questions: Vec::new(),
@@ -210,5 +213,9 @@ impl Environment for Host {
         let Outgoing { mad, envelope, local, recipient } = *outgoing;
         self.outbox.push(Packet { mad: *mad, envelope, local, recipient });
         self.local_server.filter(|_| local)
+    }
+
+    fn record(&mut self, mad: &[u8; 256], _: &Envelope) {
+        self.recorded.push(*mad);
     }
 }

@@ -5,6 +5,7 @@ use ferroce_types::cm::EventKind::{
     DeviceRemoval, Disconnected, Rejected, TimewaitExit, Unreachable,
 };
 use ferroce_types::cm::PortSpace::{Tcp, Udp};
+use ferroce_wire::mad::CmMad;
 
 use crate::call;
 use crate::host::ETHERNET;
@@ -162,7 +163,22 @@ fn a_dead_server_ends_each_connection_as_its_kernel_would() {
     ];
     assert_eq!(events, expected);
     call!(world.client, disconnect(connected)).unwrap();
-    assert!(world.client.host.outbox.is_empty());
+    assert!(world.client.host.outbox.is_empty() && world.client.host.recorded.is_empty());
+}
+
+#[test]
+fn the_reply_to_a_client_that_disconnected_and_ended_is_recorded_but_not_sent() {
+    let mut world = World::on_one_host().listening();
+    let (client, server) = world.establish(SERVER);
+    call!(world.client, disconnect(client)).unwrap();
+    assert_eq!(world.deliver(), ["DREQ"]);
+    world.server.expect(Disconnected, 0);
+    call!(world.server, handle_peer_death(&[3]));
+    call!(world.server, disconnect(server)).unwrap();
+    call!(world.server, destroy_id(server)).unwrap();
+    assert!(world.server.host.outbox.is_empty());
+    let [reply] = &world.server.host.recorded[..] else { panic!("not one MAD") };
+    assert_eq!(CmMad::parse(reply).unwrap().message.name(), "DREP");
 }
 
 #[test]

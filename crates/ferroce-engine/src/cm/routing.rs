@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferroce_cm::{Outgoing, Recipient};
+use ferroce_cm::{Envelope, Outgoing, Recipient};
 use ferroce_types::{Error, Instant, Result, error};
 use rustc_hash::FxHashMap;
 
@@ -71,15 +71,7 @@ impl<P: Platform> Router<P> {
         ports: &Ports<P>,
         outgoing: &Outgoing<'_>,
     ) -> Result<Option<u16>> {
-        let envelope = &outgoing.envelope;
-        let flow = Flow {
-            source: envelope.source,
-            destination: envelope.destination,
-            interface: envelope.interface,
-            flow_label: envelope.flow_label,
-            hop_limit: envelope.hop_limit,
-            traffic_class: envelope.traffic_class,
-        };
+        let flow = flow_of(&outgoing.envelope);
         if !outgoing.local {
             return engine.send_management(&flow, outgoing.mad, None).map(|()| None);
         }
@@ -221,5 +213,16 @@ impl<P: Platform> Router<P> {
     fn holder(&self, source: IpAddr, sender: u32) -> Option<&P::Link> {
         let matches = |relayed: &&Relayed<P>| relayed.sender == sender && relayed.source == source;
         self.relayed.iter().rfind(matches).map(|relayed| &relayed.link)
+    }
+}
+
+pub fn flow_of(envelope: &Envelope) -> Flow {
+    Flow {
+        source: envelope.source,
+        destination: envelope.destination,
+        interface: envelope.interface,
+        flow_label: envelope.flow_label,
+        hop_limit: envelope.hop_limit,
+        traffic_class: envelope.traffic_class,
     }
 }

@@ -4,14 +4,14 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use ferroce_cm::{Binding, BindingMode, Environment, Outgoing};
+use ferroce_cm::{Binding, BindingMode, Envelope, Environment, Outgoing};
 use ferroce_subnet::{Administrator, Subnet};
 use ferroce_types::cm::PortSpace;
 use ferroce_types::{Errno, Instant, Result, Route};
 
 use super::keepalive::Keepalive;
 use super::ports::Ports;
-use super::routing::Router;
+use super::routing::{Router, flow_of};
 use crate::{Engine, Platform};
 
 pub struct World<'a, P: Platform> {
@@ -127,6 +127,10 @@ impl<P: Platform> Environment for World<'_, P> {
             self.router.shortage = is_shortage.then_some(error);
             None
         })
+    }
+
+    fn record(&mut self, mad: &[u8; 256], envelope: &Envelope) {
+        self.engine.record_management(&flow_of(envelope), mad);
     }
 
     fn check_sent(&mut self) -> Result<()> {
