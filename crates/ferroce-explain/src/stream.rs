@@ -14,7 +14,7 @@ const NEAR: u32 = 1 << 16;
 pub struct Stream {
     pub messages: u64,
     pub bytes: u64,
-    /// The furthest request packet.
+    /// The furthest PSN that a request is known to cover.
     highest: Option<Psn>,
     /// The furthest packet that is known to have arrived.
     answered: Option<Psn>,
@@ -77,6 +77,14 @@ impl Stream {
     pub fn add_response(&mut self, packet: &Packet<'_>) {
         let Header { psn, acknowledgement, .. } = packet.header;
         self.silence = None;
+        // A READ covers the PSN of each of its responses, and may be resumed at any of them.
+        if packet.header.operation == Operation::ReadResponse
+            && !packet.header.last
+            && self.message.is_some_and(|latest| latest.operation == Operation::ReadRequest)
+            && self.highest.is_some_and(|highest| psn.since(highest) >= 0)
+        {
+            self.highest = Some(psn.after(1));
+        }
         let is_ack = matches!(acknowledgement, Acknowledgement::Ack(_));
         let answered = if is_ack { psn } else { psn.previous() };
         if self.answered.is_none_or(|before| answered.since(before) > 0) {
@@ -141,5 +149,37 @@ impl Stream {
                 format!("packets were lost or late ({packets} sent again, {gaps} reported)")
             }),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn packet(operation: Operation, psn: u32, last: bool, remote_length: u32) -> Packet<'static> {
+        let (service, psn, first) = (Service::Rc, Psn::new(psn), !operation.is_response());
+        let header =
+            Header { service, operation, psn, first, last, remote_length, ..Header::default() };
+        let host = [198, 18, 0, 1].into();
+        Packet {
+            time: Duration::ZERO,
+            source: host,
+            destination: host,
+            header,
+            payload: &[],
+            whole: true,
+        }
+    }
+
+    #[test]
+    fn a_resumed_read_is_a_repeat_and_the_next_read_is_not() {
+        let mut stream = Stream::default();
+        assert!(!stream.add_request(&packet(Operation::ReadRequest, 10, true, 3000)));
+        stream.add_response(&packet(Operation::ReadResponse, 10, false, 0));
+        stream.add_response(&packet(Operation::ReadResponse, 11, false, 0));
+        assert!(stream.add_request(&packet(Operation::ReadRequest, 12, true, 952)));
+        stream.add_response(&packet(Operation::ReadResponse, 12, true, 0));
+        assert!(!stream.add_request(&packet(Operation::ReadRequest, 13, true, 500)));
+        assert_eq!((stream.messages, stream.bytes), (2, 3500));
     }
 }
