@@ -29,7 +29,7 @@ pub use link_layer::{read_subnet, subnet_from_env};
 pub use local::fuzz::ring as fuzz_ring;
 pub use logging::init_logging;
 pub use region::Region;
-pub use registry::{engine, engine_on};
+pub use registry::{Layer, before_goodbye, engine, engine_on};
 pub use signal::EventSignal;
 
 /// Takes a lock even if a thread panicked under it, so that the program can still clean up.

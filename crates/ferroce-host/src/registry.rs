@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use ferroce_engine::{Engine, Platform};
 use ferroce_subnet::Subnet;
@@ -76,12 +76,31 @@ fn engines() -> &'static Engines {
     &ENGINES[fork_generation() as usize % ENGINES.len()]
 }
 
+/// What the layers above have to do at exit, while their connections still stand.
+static BEFORE_GOODBYE: [OnceLock<fn()>; 2] = [const { OnceLock::new() }; _];
+
+/// A layer that holds data for the program.
+#[derive(Clone, Copy, Debug)]
+pub enum Layer {
+    /// Streams.
+    Sockets,
+    /// Connections of the Rust API.
+    Messages,
+}
+
+/// Has `finish` run at exit: after the program's own handlers, and before connections are ended.
+/// It must bound its waits. A forked child runs it too.
+pub fn before_goodbye(layer: Layer, finish: fn()) {
+    let _ = BEFORE_GOODBYE[layer as usize].set(finish);
+}
+
 /// Runs after the program's own exit handlers, which may still use their connections.
 #[used]
 // SAFETY: the section holds pointers to functions that take no arguments.
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = {
     extern "C" fn say_goodbye() {
+        BEFORE_GOODBYE.iter().filter_map(OnceLock::get).for_each(|finish| finish());
         if ANY_STARTED.load(Ordering::Acquire)
             && let Ok(engines) = engines().try_lock()
         {
