@@ -42,6 +42,7 @@ pub fn operation(operation: Operation) -> &'static str {
         Operation::ReadResponse => "READ response",
         Operation::Acknowledge => "ACK",
         Operation::AtomicAcknowledge => "atomic ACK",
+        Operation::CongestionNotification => "CNP",
     }
 }
 

@@ -48,14 +48,23 @@ numbered! {
         Acknowledge = 6,
         /// The value that an atomic found.
         AtomicAcknowledge = 7,
+        /// A CNP: packets of the queue pair that it is for were marked on their way. It has no
+        /// sequence number, and its service means nothing.
+        CongestionNotification = 8,
     }
 }
 
 impl Operation {
-    /// Whether a responder sends this.
+    /// Whether this answers another packet.
     #[inline]
     pub const fn is_response(self) -> bool {
-        matches!(self, Self::ReadResponse | Self::Acknowledge | Self::AtomicAcknowledge)
+        matches!(
+            self,
+            Self::ReadResponse
+                | Self::Acknowledge
+                | Self::AtomicAcknowledge
+                | Self::CongestionNotification
+        )
     }
 }
 

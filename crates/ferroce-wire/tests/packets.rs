@@ -87,6 +87,22 @@ fn captured_fields_have_the_values_that_the_programs_used() {
 }
 
 #[test]
+fn a_congestion_notification_has_the_standard_layout() {
+    let header = Header {
+        operation: Operation::CongestionNotification,
+        first: true,
+        last: true,
+        pkey: 0xffff,
+        destination_qp: 0x12_3456,
+        ..Header::default()
+    };
+    let bytes = packet::emit(&header, &[]);
+    assert_eq!(bytes[..8], [0x81, 0, 0xff, 0xff, 0x40, 0x12, 0x34, 0x56]);
+    assert_eq!(bytes[8..], [0; 4 + 16 + 4]);
+    assert_eq!(packet::parse(&bytes), Ok((header, [].as_slice())));
+}
+
+#[test]
 fn each_service_has_its_opcodes_with_their_header_lengths() {
     let lengths = |service: Service| -> Vec<(u8, usize)> {
         let shortest = |code: u8| {
@@ -140,7 +156,7 @@ fn malformed_packets_say_what_is_wrong() {
     assert_eq!(with(&[0x04, 0x10], 16), Malformed::Truncated);
     assert_eq!(with(&[0x04], 19), Malformed::Unaligned(19));
     assert_eq!(with(&[0x04, 0x01], 16), Malformed::Version(1));
-    assert_eq!(with(&[0x81], 32), Malformed::Opcode(0x81));
+    assert_eq!(with(&[0x82], 32), Malformed::Opcode(0x82));
     assert_eq!(with(&[0x11, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x40], 20), Malformed::Syndrome(0x40));
     assert_eq!(with(&[0x11], 24), Malformed::Payload { opcode: 0x11, length: 4 });
     assert_eq!(with(&[0x04], 4116), Malformed::Payload { opcode: 0x04, length: 4100 });

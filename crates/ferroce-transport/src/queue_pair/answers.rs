@@ -61,6 +61,9 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         if !self.is_reliable() {
             return Err(Ignored::Service);
         }
+        if header.operation == Operation::CongestionNotification {
+            return Ok(());
+        }
         let oldest = self.requester.acknowledged;
         let ahead = header.psn.since(Psn::new(oldest as u32));
         let psn = oldest.saturating_add_signed(ahead.into());

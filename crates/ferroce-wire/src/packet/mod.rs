@@ -116,6 +116,9 @@ fn parse_extensions(header: &mut Header, reader: &mut Reader<'_>) -> Result<(), 
     if let Tag::Immediate(value) | Tag::Invalidate(value) = &mut header.tag {
         *value = reader.u32()?;
     }
+    if layout.notification {
+        reader.take::<16>()?;
+    }
     Ok(())
 }
 
@@ -147,7 +150,8 @@ pub fn emit_around<'a>(
     let [pkey_high, pkey_low] = header.pkey.to_be_bytes();
     let mut writer = Writer { bytes: packet, filled: 0 };
     writer.put([opcode::encode(header), flags, pkey_high, pkey_low]);
-    writer.u32(low_24(header.destination_qp));
+    let becn = u32::from(header.operation == Operation::CongestionNotification) << 30;
+    writer.u32(becn | low_24(header.destination_qp));
     writer.u32(u32::from(header.ack_request) << 31 | header.psn.value());
     emit_extensions(header, &mut writer);
 
@@ -189,6 +193,9 @@ fn emit_extensions(header: &Header, writer: &mut Writer<'_>) {
     }
     if let Tag::Immediate(value) | Tag::Invalidate(value) = layout.tag {
         writer.u32(value);
+    }
+    if layout.notification {
+        writer.put([0; 16]);
     }
 }
 

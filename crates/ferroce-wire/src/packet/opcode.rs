@@ -17,6 +17,8 @@ const COMPARE_SWAP: u8 = 0x13;
 const FETCH_ADD: u8 = 0x14;
 const SEND_LAST_INVALIDATE: u8 = 0x16;
 const SEND_ONLY_INVALIDATE: u8 = 0x17;
+/// A whole opcode, of no transport service (annex A17.9.3).
+const CONGESTION_NOTIFICATION: u8 = 0x81;
 
 /// The opcode of `header`. A tag that the packet cannot carry is ignored.
 #[inline]
@@ -45,6 +47,7 @@ pub(super) fn encode(header: &Header) -> u8 {
         Operation::AtomicAcknowledge => ATOMIC_ACKNOWLEDGE,
         Operation::CompareSwap => COMPARE_SWAP,
         Operation::FetchAdd => FETCH_ADD,
+        Operation::CongestionNotification => return CONGESTION_NOTIFICATION,
     };
     header.service.raw() << 5 | code
 }
@@ -52,6 +55,10 @@ pub(super) fn encode(header: &Header) -> u8 {
 /// A header with what `opcode` says filled in, and a zero in its tag if it has one.
 #[inline]
 pub(super) fn decode(opcode: u8) -> Option<Header> {
+    if opcode == CONGESTION_NOTIFICATION {
+        let operation = Operation::CongestionNotification;
+        return Some(Header { operation, first: true, last: true, ..Header::default() });
+    }
     let service = Service::from_raw(opcode >> 5)?;
     let code = opcode & 0x1f;
     let allowed = match service {
@@ -100,6 +107,8 @@ pub(super) struct Layout {
     pub atomic_result: bool,
     /// ImmDt or IETH.
     pub tag: Tag,
+    /// The 16 reserved bytes of a CNP.
+    pub notification: bool,
 }
 
 impl Layout {
@@ -107,13 +116,15 @@ impl Layout {
     pub fn of(header: &Header) -> Self {
         let operation = header.operation;
         let middle_response = operation == Operation::ReadResponse && !header.first && !header.last;
+        let notification = operation == Operation::CongestionNotification;
         Self {
-            datagram: header.service == Service::Ud,
+            notification,
+            datagram: header.service == Service::Ud && !notification,
             shared_queue: header.service == Service::Xrc && !operation.is_response(),
             remote: operation == Operation::ReadRequest
                 || operation == Operation::Write && header.first,
             atomic: matches!(operation, Operation::CompareSwap | Operation::FetchAdd),
-            acknowledgement: operation.is_response() && !middle_response,
+            acknowledgement: operation.is_response() && !middle_response && !notification,
             atomic_result: operation == Operation::AtomicAcknowledge,
             tag: Self::tag(header),
         }
@@ -139,5 +150,6 @@ impl Layout {
             + 4 * usize::from(self.acknowledgement)
             + 8 * usize::from(self.atomic_result)
             + 4 * usize::from(self.tag != Tag::None)
+            + 16 * usize::from(self.notification)
     }
 }
