@@ -20,22 +20,9 @@ pub struct Dispatch<P: Platform> {
     /// Earlier ones, by the low bits of their numbers. Empty until there has been a second.
     recent: Vec<Weak<QueuePair<P>>>,
     staged: Staged,
-    may_hold_acks: bool,
-    holding: Vec<Arc<QueuePair<P>>>,
 }
 
 impl<P: Platform> Dispatch<P> {
-    /// Lets queue pairs hold an ACK back for the answer that the program is about to post. The
-    /// caller must then [release](Self::release_acks) them within a few milliseconds.
-    pub fn allow_holding_acks(&mut self, allowed: bool) {
-        self.may_hold_acks = allowed;
-    }
-
-    /// Whether any ACK may still be held back.
-    pub fn holds_acks(&self) -> bool {
-        !self.holding.is_empty()
-    }
-
     /// The thread that looks after the queue pair that the last packet was for.
     #[inline]
     pub fn poller(&self) -> Poller {
@@ -56,22 +43,11 @@ impl<P: Platform> Dispatch<P> {
         });
         self.last = found;
     }
-
-    /// Sends the ACKs that are still held back.
-    pub fn release_acks(&mut self) {
-        self.holding.drain(..).for_each(|qp| qp.resume());
-    }
 }
 
 impl<P: Platform> Default for Dispatch<P> {
     fn default() -> Self {
-        Self {
-            last: None,
-            recent: Vec::new(),
-            staged: Staged::default(),
-            may_hold_acks: false,
-            holding: Vec::new(),
-        }
+        Self { last: None, recent: Vec::new(), staged: Staged::default() }
     }
 }
 
@@ -92,9 +68,7 @@ impl<P: Platform> Engine<P> {
             }
             if let Some(qp) = &dispatch.last {
                 drop(arrival);
-                if qp.receive(inbox, &mut dispatch.staged, dispatch.may_hold_acks) {
-                    dispatch.holding.push(Arc::clone(qp));
-                }
+                qp.receive(inbox, &mut dispatch.staged);
                 continue;
             }
             let bounce = self.handle_stray(&arrival, recorded);

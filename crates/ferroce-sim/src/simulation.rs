@@ -120,8 +120,7 @@ impl Simulation {
         let engine = Arc::new(Engine::new(Sim::new(&self.world, index)));
         let interfaces = lock(&self.world).interfaces(host);
         engine.set_interfaces(interfaces);
-        let (dispatch, mut wire_dispatch) = (Dispatch::default(), Dispatch::default());
-        wire_dispatch.allow_holding_acks(true);
+        let (dispatch, wire_dispatch) = (Dispatch::default(), Dispatch::default());
         self.running.push(Some(Running { engine: Arc::clone(&engine), dispatch, wire_dispatch }));
         Process { index, host, engine }
     }
@@ -220,16 +219,7 @@ impl Simulation {
                 let waiting = std::mem::take(&mut lock(&self.world).ring(process, peer).waiting);
                 waiting.into_iter().for_each(|number| engine.resume(number));
             }
-            Event::Datagram(datagram) => {
-                let was_holding = wire_dispatch.holds_acks();
-                engine.receive(wire_dispatch, &mut datagram.open());
-                if wire_dispatch.holds_acks() && !was_holding {
-                    let mut world = lock(&self.world);
-                    let delay = world.random.up_to(Duration::from_millis(1));
-                    world.schedule(delay, process, Event::ReleaseAcks);
-                }
-            }
-            Event::ReleaseAcks => wire_dispatch.release_acks(),
+            Event::Datagram(datagram) => engine.receive(wire_dispatch, &mut datagram.open()),
             Event::Alarm(deadline) => {
                 let due = lock(&self.world).processes[process].alarm.take_if(|at| *at == deadline);
                 if due.is_some() {

@@ -34,8 +34,6 @@ pub struct World {
 pub enum Event {
     Alarm(Instant),
     Datagram(Datagram),
-    /// The acknowledgements that were held back for an answer must go.
-    ReleaseAcks,
     /// The ring from this process has records.
     Records(usize),
     /// The ring to this process has room.

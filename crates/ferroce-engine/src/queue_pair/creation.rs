@@ -7,7 +7,6 @@ use ferroce_transport::Setup;
 use ferroce_types::{QpAttributes, QpCapacity, QpMask, QpType, Result, ensure, error, limits};
 
 use super::QueuePair;
-use super::conversation::Conversation;
 use super::probe::Probe;
 use super::session::{Session, State};
 use crate::completion_queue::round_up;
@@ -98,7 +97,7 @@ impl<P: Platform> Context<P> {
                 destination: None,
                 alternate: None,
                 scheduled: None,
-                conversation: Conversation::default(),
+                has_posted: false,
                 probe: Probe::for_new_queue_pair(engine),
             }),
             send_completions: send_completions.cloned(),

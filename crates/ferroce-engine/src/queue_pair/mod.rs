@@ -1,6 +1,5 @@
 //! Queue pairs: the transport's state machine under a lock, joined to its link and its queues.
 
-mod conversation;
 mod creation;
 mod migration;
 mod modification;
@@ -128,7 +127,7 @@ impl<P: Platform> QueuePair<P> {
     pub fn sends(&self) -> Result<SendBatch<'_, P>> {
         self.engine.check_process()?;
         let mut session = self.session();
-        session.note_posting();
+        session.state.has_posted = true;
         Ok(SendBatch(session))
     }
 
@@ -136,9 +135,7 @@ impl<P: Platform> QueuePair<P> {
     #[inline]
     pub fn receives(&self) -> Result<ReceiveBatch<'_, P>> {
         self.engine.check_process()?;
-        let mut session = self.session();
-        session.holds_ack = session.state.conversation.is_holding();
-        Ok(ReceiveBatch(session))
+        Ok(ReceiveBatch(self.session()))
     }
 
     /// Posts one send request.

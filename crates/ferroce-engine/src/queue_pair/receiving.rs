@@ -12,20 +12,17 @@ use crate::{Arrival, DropCause, Inbox, Origin, Parcel, Platform};
 
 impl<P: Platform> QueuePair<P> {
     /// Handles the packets at the front of `inbox` that are for it, and answers them together.
-    /// If it `may_hold` its ACK back, returns whether it does.
     #[inline]
-    pub(crate) fn receive(
-        &self,
-        inbox: &mut impl Inbox<P::Memory>,
-        staged: &mut Staged,
-        may_hold: bool,
-    ) -> bool {
+    pub(crate) fn receive(&self, inbox: &mut impl Inbox<P::Memory>, staged: &mut Staged) {
         let mut session = self.staged_session(staged);
         let probed = session.state.probe.is_some().then(|| inbox.is_recorded());
         loop {
             let for_it = |arrival: &Arrival<'_, _>| arrival.header.destination_qp == self.number;
             let Some(arrival) = inbox.peek().filter(for_it) else {
-                return session.consider_holding_ack(may_hold);
+                if session.surroundings.staged.as_ref().is_some_and(|it| !it.receives.is_empty()) {
+                    session.expects_answer = std::mem::take(&mut session.state.has_posted);
+                }
+                return;
             };
             let admitted = probed.map_or(Ok(()), |recorded| session.inspect(&arrival, recorded));
             let outcome = admitted.and_then(|()| self.deliver(&mut session, &arrival, None));

@@ -7,7 +7,6 @@ use ferroce_types::{AsyncEventKind, Completion, Instant, QpState};
 use ferroce_wire::Header;
 
 use super::QueuePair;
-use super::conversation::Conversation;
 use super::migration::Alternate;
 use super::probe::Probe;
 use crate::address::{Destination, Reach};
@@ -20,15 +19,14 @@ pub(super) struct State<P: Platform> {
     pub(super) alternate: Option<Box<Alternate<P>>>,
     /// The deadline that the engine's timers hold for it.
     pub(super) scheduled: Option<Instant>,
-    pub(super) conversation: Conversation,
+    /// Whether the program has posted a send request since the last message came.
+    pub(super) has_posted: bool,
     pub(super) probe: Option<Box<Probe>>,
 }
 
 pub(super) struct Session<'a, P: Platform> {
     pub(super) state: BriefGuard<'a, State<P>>,
     pub(super) surroundings: Surroundings<'a, P>,
-    /// Whether a lone ACK stays behind when it ends.
-    pub(super) holds_ack: bool,
     /// Whether the program is likely to answer the messages just received.
     pub(super) expects_answer: bool,
 }
@@ -52,7 +50,7 @@ impl<P: Platform> QueuePair<P> {
     #[inline]
     pub(super) fn session(&self) -> Session<'_, P> {
         let surroundings = Surroundings { qp: self, now: None, staged: None };
-        Session { state: self.state.lock(), surroundings, holds_ack: false, expects_answer: false }
+        Session { state: self.state.lock(), surroundings, expects_answer: false }
     }
 
     /// For work that may fail requests: their memory is taken back from the link before their
@@ -92,8 +90,8 @@ impl<P: Platform> Session<'_, P> {
         if self.state.probe.is_some() {
             return self.transmit_probed();
         }
-        let State { transport, link, conversation, .. } = &mut *self.state;
-        if transport.has_output() && !(self.holds_ack && transport.owes_only_ack()) {
+        let State { transport, link, .. } = &mut *self.state;
+        if transport.has_output() {
             match link {
                 Some(link) => {
                     link.follow(self.surroundings.qp.poller());
@@ -101,11 +99,7 @@ impl<P: Platform> Session<'_, P> {
                     if self.expects_answer {
                         outlet.expect_answer();
                     }
-                    if conversation.release_ack() {
-                        transport.transmit_with_ack_last(&mut self.surroundings, &mut outlet);
-                    } else {
-                        transport.transmit(&mut self.surroundings, &mut outlet);
-                    }
+                    transport.transmit(&mut self.surroundings, &mut outlet);
                 }
                 None => transport.transmit(&mut self.surroundings, &mut Discard),
             }

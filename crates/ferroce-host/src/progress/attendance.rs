@@ -39,10 +39,10 @@ impl Attendance {
         self.handed_over.store(true, SeqCst);
     }
 
-    /// Decides whether the progress thread goes on ticking. Returns whether it was.
-    pub fn tick(&self) -> bool {
+    /// Decides whether the progress thread goes on ticking.
+    pub fn tick(&self) {
         self.polls.store(0, Relaxed);
-        self.ticking.swap(self.has_polled.swap(false, Relaxed), SeqCst)
+        self.ticking.store(self.has_polled.swap(false, Relaxed), SeqCst);
     }
 
     pub fn has_made_a_poll(&self) -> bool {

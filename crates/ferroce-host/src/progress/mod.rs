@@ -62,7 +62,6 @@ pub struct Progress {
     wire_was_used: AtomicBool,
     wire_is_armed: AtomicBool,
     wire_dispatch: Mutex<Dispatch<Host>>,
-    wire_holds_acks: AtomicBool,
     /// Positive while one-sided requests tend to arrive when the program is not polling.
     unattended: AtomicI32,
     anticipation: Anticipation,
@@ -91,7 +90,6 @@ impl Progress {
             wire_was_used: false.into(),
             wire_is_armed: false.into(),
             wire_dispatch: Mutex::default(),
-            wire_holds_acks: false.into(),
             unattended: 0.into(),
             anticipation: Anticipation::default(),
             alarm,

@@ -133,9 +133,6 @@ impl Host {
     /// Hands delivery back to the progress thread.
     pub(crate) fn hand_over(&self) {
         self.progress.attendance.hand_over();
-        if self.progress.wire_holds_acks.load(Relaxed) {
-            self.release_acks();
-        }
         if !self.arm(Wake::Any, ROUNDS_BEFORE_SLEEP).1 {
             self.progress.kick();
         }
@@ -182,9 +179,6 @@ impl Host {
     #[inline]
     fn deliver(&self, habits: &Habits, caller: Caller, thorough: bool) -> Round {
         let mut round = Round::default();
-        if self.progress.wire_holds_acks.load(Relaxed) {
-            self.release_acks();
-        }
         if let Some(until) = habits.paused_until.get() {
             if caller != Caller::Woken && now() < until {
                 return round;
@@ -220,23 +214,13 @@ impl Host {
         round
     }
 
-    pub(super) fn release_acks(&self) {
-        let mut dispatch = lock(&self.progress.wire_dispatch);
-        dispatch.release_acks();
-        self.progress.wire_holds_acks.store(false, Relaxed);
-    }
-
     pub(super) fn receive_from_wire(&self, caller: Caller) -> Round {
         let (mut round, progress) = (Round::default(), &self.progress);
         let Some(wire) = self.wire.get() else { return round };
         round.worked = wire.receive(caller == Caller::Woken, |inbox| {
             let mut dispatch = lock(&progress.wire_dispatch);
-            // The progress thread releases them at each tick, and under this lock when it stops.
-            dispatch
-                .allow_holding_acks(caller == Caller::Program && progress.attendance.is_ticking());
             let mut watched = Watched::new(inbox);
             self.engine().receive(&mut dispatch, &mut watched);
-            progress.wire_holds_acks.store(dispatch.holds_acks(), Relaxed);
             round |= watched.round;
         });
         if round.worked {

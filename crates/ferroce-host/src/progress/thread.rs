@@ -156,9 +156,7 @@ impl Worker {
             if progress.attendance.has_made_a_poll() {
                 self.left_alone_from = time + COOLING;
             }
-            if progress.attendance.tick() {
-                host.release_acks();
-            }
+            progress.attendance.tick();
             let is_steady =
                 progress.attendance.is_ticking() && progress.unattended.load(Relaxed) == 0;
             self.tick = if is_steady { LONGEST_TICK.min(self.tick + TICK / 16) } else { TICK };

@@ -179,24 +179,6 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         self.transmit_requests(environment, outlet);
     }
 
-    /// Whether all that it has to send is one ACK.
-    #[inline]
-    pub fn owes_only_ack(&self) -> bool {
-        self.responder.owes_only_ack() && self.requester.cursor == self.sends.works.len()
-    }
-
-    /// As [`transmit`](Self::transmit), with a lone ACK last: a datagram may end in a short packet.
-    pub fn transmit_with_ack_last(
-        &mut self,
-        environment: &mut impl Environment<Memory = M, Address = A>,
-        outlet: &mut impl Outlet<M>,
-    ) {
-        if self.responder.owes_only_ack() {
-            self.transmit_requests(environment, outlet);
-        }
-        self.transmit(environment, outlet);
-    }
-
     /// When [`handle_timer`](Self::handle_timer) is next due.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {

@@ -28,15 +28,6 @@ impl Responder {
         !self.replies.is_empty()
     }
 
-    #[inline]
-    pub(super) fn owes_only_ack(&self) -> bool {
-        self.replies.len() == 1
-            && matches!(
-                self.replies[0],
-                Reply::Plain { acknowledgement: Acknowledgement::PLAIN, .. }
-            )
-    }
-
     /// Queues an ACK of the last packet or a NAK of the expected one. Either covers all before it,
     /// so it replaces a plain answer that still waits, unless that one says more.
     #[inline]
