@@ -63,7 +63,7 @@ impl DatagramSocket {
         Ok(self.recv_from(buffer)?.0)
     }
 
-    /// Like [`recv`](Self::recv), and gives the address that the sender claims too.
+    /// Like [`recv`](Self::recv), and gives the sender's address too.
     pub fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
         let Received { length, source } =
             block_on(self.read_timeout.get(), "a datagram", |watch| {

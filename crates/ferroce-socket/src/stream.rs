@@ -7,8 +7,11 @@ use std::time::Duration;
 
 use crate::Options;
 use crate::options::try_each;
-use crate::raw::{Connection, LINGER, Reading, block_on};
+use crate::raw::{Connection, Reading, block_on};
 use crate::timeout::Timeout;
+
+/// The longest that a shutdown waits for the peer to take what is on its way.
+const LINGER: Duration = Duration::from_secs(30);
 
 /// A reliable stream of bytes, like a [`TcpStream`](std::net::TcpStream).
 ///
@@ -16,8 +19,9 @@ use crate::timeout::Timeout;
 /// once, and `flush` does nothing. If the peer ends without closing the stream, reading fails with
 /// [`io::ErrorKind::ConnectionReset`] after the bytes that did arrive.
 ///
-/// Dropping it waits, for at most 30 seconds, until the peer's device has all that was written.
-/// That takes one round trip, whether or not the peer's program is reading.
+/// Dropping it waits until the peer's device has all that was written. That takes one round trip,
+/// whether or not the peer's program is reading. If the peer takes nothing for two seconds, delivery
+/// goes on in the background. [`shutdown`](Self::shutdown) tells whether it succeeded.
 pub struct Stream {
     connection: Connection,
     read_timeout: Timeout,
@@ -56,7 +60,8 @@ impl Stream {
 
     /// Ends one direction or both, and wakes the threads that wait on it.
     ///
-    /// Ending the writing waits as dropping does, so the process may exit afterwards.
+    /// Ending the writing waits until the peer's device has all that was written, and fails if the
+    /// connection broke first. After 30 seconds it gives `TimedOut`, and delivery goes on.
     pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
         self.connection.shutdown(how)?;
         if how != Shutdown::Read {
@@ -82,6 +87,21 @@ impl Stream {
     fn receive(&self, buffer: &mut [u8], how: Reading) -> io::Result<usize> {
         let timeout = self.read_timeout.get();
         Ok(block_on(timeout, "bytes to read", |watch| self.connection.read(buffer, how, watch))?)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let (connection, mut owed) = (&self.connection, u32::MAX);
+        let _ = connection.close();
+        while let Some(patience) = connection.patience(&mut owed) {
+            let settled = block_on(Some(patience), "the peer", |it| connection.settle(it).map(Ok));
+            match settled {
+                Ok(Ok(())) => return,
+                Ok(Err(error)) => return tracing::warn!("the last bytes may be lost: {error}"),
+                Err(_) => {}
+            }
+        }
     }
 }
 

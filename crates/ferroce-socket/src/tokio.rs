@@ -22,7 +22,6 @@ use ferroce::verbs::CompletionChannel;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::{ToSocketAddrs, lookup_host};
-use tokio::runtime::Handle;
 use tokio::task::coop;
 
 use crate::Options;
@@ -58,14 +57,13 @@ impl Listener {
 
 /// A reliable stream of bytes, as [`crate::Stream`] is.
 ///
-/// Shutting it down finishes when the peer's device has all that was written. Dropping it leaves
-/// that wait to the runtime's blocking threads.
+/// Shutting it down finishes when the peer's device has all that was written, and fails if the
+/// connection broke first. Dropping it does not wait: delivery goes on in the background.
 pub struct Stream {
     channel: AsyncFd<Channel>,
     /// Wakes every task that waits for the stream: tokio keeps only one waker for the channel.
     waiters: Waker,
-    /// `None` only while it is dropped.
-    connection: Option<Connection>,
+    connection: Connection,
 }
 
 struct Channel(CompletionChannel);
@@ -90,12 +88,12 @@ impl Stream {
 
     /// This end's address.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        Ok(self.connection()?.local_address()?)
+        Ok(self.connection.local_address()?)
     }
 
     /// The peer's address.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        Ok(self.connection()?.peer_address()?)
+        Ok(self.connection.peer_address()?)
     }
 
     async fn connect_to(peer: SocketAddr, options: &Options) -> io::Result<Self> {
@@ -113,11 +111,7 @@ impl Stream {
         // SAFETY: a channel keeps one descriptor open for all its life.
         let channel =
             unsafe { AsyncFd::register_with_interest(Channel(channel), Interest::READABLE) }?;
-        Ok(Self { channel, waiters: waiters.into(), connection: Some(connection) })
-    }
-
-    fn connection(&self) -> io::Result<&Connection> {
-        self.connection.as_ref().ok_or_else(|| io::ErrorKind::NotConnected.into())
+        Ok(Self { channel, waiters: waiters.into(), connection })
     }
 
     fn poll<T>(
@@ -127,8 +121,7 @@ impl Stream {
     ) -> Poll<io::Result<T>> {
         let budget = ready!(coop::poll_proceed(task));
         loop {
-            if let Poll::Ready(outcome) =
-                attempt(self.connection()?, &mut Watch::task(task.waker()))
+            if let Poll::Ready(outcome) = attempt(&self.connection, &mut Watch::task(task.waker()))
             {
                 budget.made_progress();
                 return Poll::Ready(Ok(outcome?));
@@ -166,20 +159,8 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.connection()?.shutdown(Shutdown::Write)?;
+        self.connection.shutdown(Shutdown::Write)?;
         self.poll(task, Connection::settle)
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        let Some(connection) = self.connection.take() else { return };
-        if connection.shutdown(Shutdown::Both).is_ok()
-            && connection.settle(&mut Watch::default()).is_pending()
-            && let Ok(runtime) = Handle::try_current()
-        {
-            runtime.spawn_blocking(|| drop(connection));
-        }
     }
 }
 

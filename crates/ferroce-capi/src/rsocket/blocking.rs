@@ -11,7 +11,7 @@ use ferroce_socket::raw::{self, Deadline, Sleeper, Step, Watch};
 use ferroce_types::{Errno, Result};
 
 use super::socket::{Direction, Socket};
-use super::table;
+use super::table::Named;
 use crate::{call, waiting};
 
 unsafe extern "C-unwind" {
@@ -24,7 +24,7 @@ unsafe extern "C-unwind" {
     ) -> c_int;
 }
 
-enum Turn<T> {
+enum Round<T> {
     Over(Option<T>),
     Sleep(*mut [libc::pollfd], Option<libc::timespec>),
 }
@@ -32,17 +32,17 @@ enum Turn<T> {
 /// Runs `attempt` on a socket, for as long as that and the `MSG_*` flags allow: then `EAGAIN`.
 #[inline]
 pub fn on_socket<T>(
-    handle: c_int,
+    named: &mut Named,
     direction: Direction,
     flags: c_int,
     mut attempt: impl FnMut(&Socket, &mut Watch<'_>) -> Poll<Result<T>>,
 ) -> Result<T, Errno> {
     let mut deadline = None;
     let outcome = repeat(true, || {
-        let socket = table::socket(handle)?;
+        let socket = named.socket()?;
         let deadline =
             deadline.get_or_insert_with(|| Deadline::after(socket.patience(direction, flags)));
-        turn(deadline, |watch| attempt(&socket, watch))
+        round(deadline, |watch| attempt(&socket, watch))
     });
     outcome?.ok_or_else(|| fail_quietly(Errno::EAGAIN))
 }
@@ -53,7 +53,22 @@ pub fn for_at_most<T>(
     mut attempt: impl FnMut(&mut Watch<'_>) -> Poll<Result<T>>,
 ) -> Result<Option<T>, Errno> {
     let mut deadline = Deadline::after(timeout);
-    repeat(false, || turn(&mut deadline, &mut attempt))
+    repeat(false, || round(&mut deadline, &mut attempt))
+}
+
+/// As [`for_at_most`], but if `goes_on`, no signal ends it.
+pub fn despite_signals<T>(
+    goes_on: bool,
+    timeout: Duration,
+    mut attempt: impl FnMut(&mut Watch<'_>) -> Poll<Result<T>>,
+) -> Result<Option<T>, Errno> {
+    let mut deadline = Deadline::after(Some(timeout));
+    loop {
+        match repeat(false, || round(&mut deadline, &mut attempt)) {
+            Err(Errno::EINTR) if goes_on => {}
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Sets `errno` for an outcome that is not worth a line in the log.
@@ -63,27 +78,27 @@ pub fn fail_quietly(errno: Errno) -> Errno {
 }
 
 #[inline]
-fn turn<T>(
+fn round<T>(
     deadline: &mut Deadline,
     attempt: impl FnMut(&mut Watch<'_>) -> Poll<Result<T>>,
-) -> Result<Turn<T>> {
+) -> Result<Round<T>> {
     Ok(match raw::step(deadline, attempt)? {
-        Step::Done(outcome) => Turn::Over(Some(outcome?)),
-        Step::TimedOut => Turn::Over(None),
-        Step::Sleep(sleeper) => Turn::Sleep(sleeper.lend(), deadline.timespec()),
+        Step::Done(outcome) => Round::Over(Some(outcome?)),
+        Step::TimedOut => Round::Over(None),
+        Step::Sleep(sleeper) => Round::Sleep(sleeper.lend(), deadline.timespec()),
     })
 }
 
 #[inline]
 fn repeat<T>(
     may_restart: bool,
-    mut turn: impl FnMut() -> Result<Turn<T>>,
+    mut round: impl FnMut() -> Result<Round<T>>,
 ) -> Result<Option<T>, Errno> {
     loop {
         #[expect(clippy::redundant_closure, reason = "the log finds the function's name in it")]
-        let (entries, timeout) = match call::run(|| turn())? {
-            Turn::Over(outcome) => return Ok(outcome),
-            Turn::Sleep(entries, timeout) => (entries, timeout),
+        let (entries, timeout) = match call::run(|| round())? {
+            Round::Over(outcome) => return Ok(outcome),
+            Round::Sleep(entries, timeout) => (entries, timeout),
         };
         let limit = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
         // SAFETY: the entries are lent to this thread until the next line.

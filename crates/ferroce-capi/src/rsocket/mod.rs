@@ -2,6 +2,7 @@
 
 mod address;
 mod blocking;
+mod closing;
 mod epoll;
 mod mapping;
 mod options;
@@ -10,4 +11,5 @@ mod setup;
 mod socket;
 mod table;
 mod transfer;
+mod turn;
 mod vectors;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 use std::{io, mem, ptr, slice};
 
 use ferroce::cm::PathRecord;
@@ -50,15 +51,16 @@ const REMEMBERED: [(Key, c_int); 9] = [
 pub struct Options {
     pub settings: Settings,
     pub path: Option<PathRecord>,
+    /// How long a close waits, if `SO_LINGER` says. Zero resets the connection.
+    pub linger: Option<Duration>,
     remembered: BTreeMap<Key, c_int>,
-    linger: [c_int; 2],
     has_told_error: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
         let (settings, remembered) = (Settings::DEFAULT, REMEMBERED.into());
-        Self { settings, path: None, remembered, linger: [1, 0], has_told_error: false }
+        Self { settings, path: None, remembered, linger: None, has_told_error: false }
     }
 }
 
@@ -93,11 +95,7 @@ unsafe extern "C" fn rsetsockopt(
         set(&socket, &mut options, (level, name), unsafe {
             slice::from_raw_parts(value.cast(), length as _)
         })?;
-        match socket.role.get() {
-            Some(Role::Listener(listener)) => listener.set_settings(options.settings),
-            Some(Role::Datagram(datagram)) => datagram.set_settings(options.settings),
-            _ => {}
-        }
+        socket.role.get().inspect(|role| role.apply(&options));
         Ok(())
     })
 }
@@ -147,7 +145,11 @@ fn set(socket: &Socket, options: &mut Options, key: Key, value: &[u8]) -> Result
         // As with sockets, the sizes are doubled.
         (SOL_SOCKET, SO_RCVBUF) => settings.receive_bytes = size()?.saturating_mul(2),
         (SOL_SOCKET, SO_SNDBUF) => settings.send_bytes = size()?.saturating_mul(2),
-        (SOL_SOCKET, SO_LINGER) => options.linger = decode(value)?,
+        (SOL_SOCKET, SO_LINGER) => {
+            let [is_on, seconds] = decode::<[c_int; 2]>(value)?;
+            let seconds = seconds.try_into().unwrap_or(c_int::MAX as u64);
+            options.linger = (is_on != 0).then(|| Duration::from_secs(seconds));
+        }
         (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO) => {
             let microseconds = poll::duration(&decode(value)?)?.as_micros();
             socket.timeouts[direction(key)].store(microseconds.try_into().unwrap_or(0), Relaxed);
@@ -192,7 +194,9 @@ fn get(socket: &Socket, options: &mut Options, key: Key) -> Result<Vec<u8>> {
     let number = match key {
         (SOL_SOCKET, SO_RCVBUF) => settings.receive_bytes as c_int,
         (SOL_SOCKET, SO_SNDBUF) => settings.send_bytes as c_int,
-        (SOL_SOCKET, SO_LINGER) => return Ok(encode(options.linger)),
+        (SOL_SOCKET, SO_LINGER) => {
+            return Ok(encode(options.linger.map_or([0, 0], |it| [1, it.as_secs() as c_int])));
+        }
         (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO) => {
             let time = socket.timeouts[direction(key)].load(Relaxed);
             let (tv_sec, tv_usec) = ((time / 1_000_000) as _, (time % 1_000_000) as _);

@@ -1,21 +1,19 @@
-//! Making, naming, connecting and closing rsockets.
+//! Making, naming, connecting and accepting rsockets.
 
 use std::ffi::c_int;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, ready};
 
 use ferroce::Backend;
-use ferroce_socket::raw::{
-    self, Connection, Datagram, LINGER, Listener, Port, Readiness, Watch, block_on, lock,
-};
+use ferroce_socket::raw::{self, Connection, Datagram, Listener, Port, Readiness, Watch, lock};
 use ferroce_types::{Errno, Result, bail, ensure, error};
 use libc::{sockaddr, socklen_t};
 
 use super::options::Options;
 use super::socket::{Direction, Role, Socket};
-use super::table::{self, Handle, Object};
+use super::table::{self, Handle, Named, Object};
 use super::{address, blocking};
 use crate::call;
 
@@ -77,22 +75,23 @@ unsafe extern "C-unwind" fn raccept(
     name: *mut sockaddr,
     length: *mut socklen_t,
 ) -> c_int {
-    let accepted = blocking::on_socket(handle, Direction::In, 0, |socket, watch| {
-        let Some(Role::Listener(listener)) = socket.role.get() else {
-            return Poll::Ready(Err(error!(EINVAL, "the rsocket does not listen")));
-        };
-        if listener.readiness(Readiness::READ, watch).is_empty() {
-            return Poll::Pending;
-        }
-        // First, so that the connection stays in the queue if there is no descriptor for it.
-        let handle = Handle::new()?;
-        let connection = ready!(listener.accept(watch))?;
-        // SAFETY: the caller's promise.
-        unsafe { address::write(connection.peer_address()?, name, length) };
-        let (role, options) = (Role::Stream(connection), lock(&socket.options).clone());
-        let accepted = Socket::new(None, Some(role), socket.is_ipv6, options);
-        Poll::Ready(Ok(handle.assign(Object::Socket(Arc::new(accepted)))))
-    });
+    let accepted =
+        blocking::on_socket(&mut Named::new(handle), Direction::In, 0, |socket, watch| {
+            let Some(Role::Listener(listener)) = socket.role.get() else {
+                return Poll::Ready(Err(error!(EINVAL, "the rsocket does not listen")));
+            };
+            if listener.readiness(Readiness::READ, watch).is_empty() {
+                return Poll::Pending;
+            }
+            // First, so that the connection stays in the queue if there is no descriptor for it.
+            let handle = Handle::new()?;
+            let connection = ready!(listener.accept(watch))?;
+            // SAFETY: the caller's promise.
+            unsafe { address::write(connection.peer_address()?, name, length) };
+            let (role, options) = (Role::Stream(connection), lock(&socket.options).clone());
+            let accepted = Socket::new(None, Some(role), socket.is_ipv6, options);
+            Poll::Ready(Ok(handle.assign(Object::Socket(Arc::new(accepted)))))
+        });
     accepted.unwrap_or(-1)
 }
 
@@ -115,38 +114,12 @@ unsafe extern "C-unwind" fn rconnect(
             _ => Err(error!(EINVAL, "a listening rsocket cannot connect")),
         })
     };
-    match blocking::on_socket(handle, Direction::Out, 0, connect) {
+    match blocking::on_socket(&mut Named::new(handle), Direction::Out, 0, connect) {
         Ok(()) => return 0,
         Err(Errno::EAGAIN) => call::set_errno(Errno::EINPROGRESS),
         Err(_) => {}
     }
     -1
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn rshutdown(handle: c_int, how: c_int) -> c_int {
-    call::status(|| {
-        let socket = table::socket(handle)?;
-        let how = match how {
-            libc::SHUT_RD => Shutdown::Read,
-            libc::SHUT_WR => Shutdown::Write,
-            libc::SHUT_RDWR => Shutdown::Both,
-            _ => bail!(EINVAL, "{how} is not SHUT_RD, SHUT_WR or SHUT_RDWR"),
-        };
-        // As in librdmacm, a socket with no connection has nothing to shut down.
-        if let Some(Role::Stream(connection)) = socket.role.get()
-            && connection.shutdown(how).is_ok()
-            && how != Shutdown::Read
-        {
-            block_on(Some(LINGER), "the peer", |watch| connection.settle(watch))?;
-        }
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn rclose(handle: c_int) -> c_int {
-    call::status(|| table::remove(handle))
 }
 
 #[unsafe(no_mangle)]

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use ferroce::cm::Id;
@@ -11,8 +11,11 @@ use ferroce_socket::raw::{Connection, Datagram, Listener, Port, Readiness, Waite
 use ferroce_types::{Result, bail};
 
 use super::options::Options;
+use super::turn::Turn;
 
 pub struct Socket {
+    /// Tells it from a later socket with its number.
+    pub serial: u64,
     /// Empty until a stream socket listens or connects.
     pub role: OnceLock<Role>,
     /// That of a stream socket which was not accepted.
@@ -24,6 +27,8 @@ pub struct Socket {
     pub descriptor_flags: AtomicI32,
     /// Microseconds by [`Direction`], or 0 for no limit.
     pub timeouts: [AtomicU64; 2],
+    /// By [`Direction`].
+    pub turns: [Arc<Turn>; 2],
     /// Also held while the role is chosen.
     pub options: Mutex<Options>,
     /// Those who wait for it to get a role.
@@ -42,9 +47,26 @@ pub enum Direction {
     Out,
 }
 
+impl Role {
+    /// Takes on the options that can still change.
+    pub fn apply(&self, options: &Options) {
+        match self {
+            Self::Listener(listener) => listener.set_settings(options.settings),
+            Self::Datagram(datagram) => datagram.set_settings(options.settings),
+            Self::Stream(connection) => {
+                connection.set_ends_at_exit(options.linger != Some(Duration::ZERO));
+            }
+        }
+    }
+}
+
 impl Socket {
     pub fn new(port: Option<Port>, role: Option<Role>, is_ipv6: bool, options: Options) -> Self {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        role.iter().for_each(|role| role.apply(&options));
         Self {
+            serial: SERIALS.fetch_add(1, Relaxed),
+            turns: Default::default(),
             role: role.map(OnceLock::from).unwrap_or_default(),
             port,
             is_ipv6,
@@ -60,7 +82,9 @@ impl Socket {
     pub fn assume(&self, make: impl FnOnce(&Port, &Options) -> Result<Role>) -> Result<()> {
         let options = lock(&self.options);
         if let (None, Some(port)) = (self.role.get(), &self.port) {
-            let _ = self.role.set(make(port, &options)?);
+            let role = make(port, &options)?;
+            role.apply(&options);
+            let _ = self.role.set(role);
             self.waiters.wake_all();
         }
         Ok(())
@@ -112,6 +136,18 @@ impl Socket {
             Some(Role::Datagram(datagram)) => datagram.readiness(interest, watch),
             None => Readiness::empty(),
         }
+    }
+
+    /// By [`Direction`], a count that grows with each edge. `watch` ends at the next change.
+    pub fn edges(&self, watch: &mut Watch<'_>) -> [u64; 2] {
+        let arrivals = match self.role.get() {
+            Some(Role::Listener(listener)) => listener.arrivals(watch),
+            Some(Role::Stream(connection)) => connection.arrivals(watch),
+            Some(Role::Datagram(datagram)) => datagram.arrivals(watch),
+            None => 0,
+        };
+        let [input, output] = self.turns.each_ref().map(|turn| turn.edges(watch));
+        [input + arrivals, output]
     }
 }
 

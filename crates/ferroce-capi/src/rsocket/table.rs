@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::{Arc, Once, PoisonError, RwLock, RwLockWriteGuard};
 use std::{io, mem};
 
-use ferroce_types::{Error, Result, bail, error};
+use ferroce_types::{Error, Result, bail, ensure, error};
 
 use super::epoll::Epoll;
 use super::socket::Socket;
@@ -72,8 +72,33 @@ pub fn socket(handle: c_int) -> Result<Arc<Socket>> {
     }
 }
 
-pub fn remove(handle: c_int) -> Result<()> {
-    let entry = write().get_mut(handle as usize).and_then(Option::take);
+/// A handle, as one call sees it: the socket that it first stood for, or none.
+pub struct Named {
+    handle: c_int,
+    serial: Option<u64>,
+}
+
+impl Named {
+    pub fn new(handle: c_int) -> Self {
+        Self { handle, serial: None }
+    }
+
+    #[inline]
+    pub fn socket(&mut self) -> Result<Arc<Socket>> {
+        let (socket, handle) = (socket(self.handle)?, self.handle);
+        let is_same = *self.serial.get_or_insert(socket.serial) == socket.serial;
+        ensure!(is_same, EBADF, "rsocket {handle} was closed during the call");
+        Ok(socket)
+    }
+}
+
+/// Takes any object, unless `named` has stood for a socket.
+pub fn remove(Named { handle, serial }: &Named) -> Result<()> {
+    let is_meant = |entry: &mut Entry| match &entry.object {
+        Object::Socket(socket) => serial.is_none_or(|serial| serial == socket.serial),
+        _ => serial.is_none(),
+    };
+    let entry = write().get_mut(*handle as usize).and_then(|entry| entry.take_if(is_meant));
     entry.map(drop).ok_or_else(|| error!(EBADF, "{handle} is not an rsocket"))
 }
 

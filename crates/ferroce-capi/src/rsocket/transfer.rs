@@ -5,10 +5,12 @@ use std::task::{Poll, ready};
 use std::{mem, ptr};
 
 use ferroce_socket::raw::{Connection, Datagram, MOST_PAYLOAD, Reading, Received, Watch};
-use ferroce_types::{Errno, Result, ensure, error};
+use ferroce_types::{Result, ensure, error};
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 
 use super::socket::{Direction, Socket};
+use super::table::Named;
+use super::turn::Turn;
 use super::vectors::Vectors;
 use super::{address, blocking};
 use crate::call::{self, Required};
@@ -17,6 +19,7 @@ use crate::call::{self, Required};
 const SCRATCH: usize = 2048;
 
 /// What one attempt has moved.
+#[derive(Clone, Copy)]
 enum Moved {
     Part(usize),
     Last(usize),
@@ -161,24 +164,22 @@ unsafe fn send(handle: c_int, message: &msghdr, flags: c_int, offset: Option<u64
         Ok((unsafe { buffers(message, flags) }?, peer.transpose()?))
     });
     let Ok((vectors, peer)) = arguments else { return -1 };
-    in_parts(vectors, |vectors, done| {
-        blocking::on_socket(handle, Direction::Out, flags, |socket, watch| {
-            if let (Some(datagram), None) = (socket.datagram(), offset) {
-                let mut scratch = [0; MOST_PAYLOAD];
-                let is_split = vectors.front().len() < vectors.left;
-                if vectors.left > MOST_PAYLOAD {
-                    Err(error!(EMSGSIZE, "a datagram has at most {MOST_PAYLOAD} bytes"))?;
-                }
-                let payload = if is_split { vectors.gather(&mut scratch) } else { vectors.front() };
-                ready!(datagram.send(payload, peer, watch))?;
-                return Poll::Ready(Ok(Moved::Last(vectors.left)));
+    in_parts(handle, Direction::Out, flags, vectors, |socket, vectors, done, watch| {
+        if let (Some(datagram), None) = (socket.datagram(), offset) {
+            let mut scratch = [0; MOST_PAYLOAD];
+            let is_split = vectors.front().len() < vectors.left;
+            if vectors.left > MOST_PAYLOAD {
+                Err(error!(EMSGSIZE, "a datagram has at most {MOST_PAYLOAD} bytes"))?;
             }
-            if peer.is_some() {
-                Err(error!(EISCONN, "a stream takes no address to send to"))?;
-            }
-            let offset = offset.map(|offset| offset.saturating_add(done as u64));
-            write_stream(socket.connection()?, vectors, offset, watch)
-        })
+            let payload = if is_split { vectors.gather(&mut scratch) } else { vectors.front() };
+            ready!(datagram.send(payload, peer, watch))?;
+            return Poll::Ready(Ok(Moved::Last(vectors.left)));
+        }
+        if peer.is_some() {
+            Err(error!(EISCONN, "a stream takes no address to send to"))?;
+        }
+        let offset = offset.map(|offset| offset.saturating_add(done as u64));
+        write_stream(socket.connection()?, vectors, offset, watch)
     })
 }
 
@@ -206,28 +207,25 @@ unsafe fn receive(handle: c_int, message: &mut msghdr, flags: c_int) -> isize {
     let Ok(vectors) = call::fast(|| unsafe { buffers(message, flags) }) else { return -1 };
     (message.msg_flags, message.msg_controllen) = (0, 0);
     let (name, wants_all) = (message.msg_name.cast::<sockaddr>(), flags & libc::MSG_WAITALL != 0);
-    in_parts(vectors, |vectors, done| {
+    in_parts(handle, Direction::In, flags, vectors, |socket, vectors, done, watch| {
         let reading =
             if flags & libc::MSG_PEEK == 0 { Reading::Consume } else { Reading::Peek(done) };
-        let flags = if done > 0 && !wants_all { flags | libc::MSG_DONTWAIT } else { flags };
-        blocking::on_socket(handle, Direction::In, flags, |socket, watch| {
-            let (moved, source) = if let Some(datagram) = socket.datagram() {
-                let Received { length, source } =
-                    ready!(read_datagram(datagram, vectors, reading, watch))?;
-                message.msg_flags = if length > vectors.left { libc::MSG_TRUNC } else { 0 };
-                let most = if flags & libc::MSG_TRUNC == 0 { vectors.left } else { length };
-                (Moved::Last(length.min(most)), Some(source))
-            } else {
-                let moved = ready!(read_stream(socket, vectors, (reading, wants_all), watch))?;
-                let is_named = done == 0 && !name.is_null();
-                (moved, if is_named { socket.connection()?.peer_address().ok() } else { None })
-            };
-            if let Some(source) = source.filter(|_| !name.is_null()) {
-                // SAFETY: the caller's promise.
-                unsafe { address::write(source, name, &mut message.msg_namelen) };
-            }
-            Poll::Ready(Ok(moved))
-        })
+        let (moved, source) = if let Some(datagram) = socket.datagram() {
+            let Received { length, source } =
+                ready!(read_datagram(datagram, vectors, reading, watch))?;
+            message.msg_flags = if length > vectors.left { libc::MSG_TRUNC } else { 0 };
+            let most = if flags & libc::MSG_TRUNC == 0 { vectors.left } else { length };
+            (Moved::Last(length.min(most)), Some(source))
+        } else {
+            let moved = ready!(read_stream(socket, vectors, (reading, wants_all), watch))?;
+            let is_named = done == 0 && !name.is_null();
+            (moved, if is_named { socket.connection()?.peer_address().ok() } else { None })
+        };
+        if let Some(source) = source.filter(|_| !name.is_null()) {
+            // SAFETY: the caller's promise.
+            unsafe { address::write(source, name, &mut message.msg_namelen) };
+        }
+        Poll::Ready(Ok(moved))
     })
 }
 
@@ -251,13 +249,9 @@ fn read_stream(
     watch: &mut Watch<'_>,
 ) -> Poll<Result<Moved>> {
     let into = vectors.front_mut();
-    Poll::Ready(match ready!(socket.connection()?.read(into, reading, watch)) {
-        Ok(length) if length > 0 && (wants_all || length == into.len()) => Ok(Moved::Part(length)),
-        Ok(length) => Ok(Moved::Last(length)),
-        // To librdmacm's programs, a peer that exits without closing is the end of the stream.
-        Err(error) if error.errno() == Errno::ECONNRESET => Ok(Moved::Last(0)),
-        Err(error) => Err(error.into()),
-    })
+    let length = ready!(socket.connection()?.read(into, reading, watch))?;
+    let goes_on = length > 0 && (wants_all || length == into.len());
+    Poll::Ready(Ok(if goes_on { Moved::Part(length) } else { Moved::Last(length) }))
 }
 
 /// # Safety
@@ -269,21 +263,53 @@ unsafe fn buffers<'a>(message: &msghdr, flags: c_int) -> Result<Vectors<'a>> {
     unsafe { Vectors::new(message.msg_iov, message.msg_iovlen as _) }
 }
 
-/// Works through the buffers. A failure counts only if nothing was moved before it.
+/// Works through the buffers, with no other thread's bytes in between. A failure counts only if
+/// nothing was moved before it.
 #[inline]
 fn in_parts<'a>(
+    handle: c_int,
+    direction: Direction,
+    flags: c_int,
     mut vectors: Vectors<'a>,
-    mut next: impl FnMut(&mut Vectors<'a>, usize) -> Result<Moved, Errno>,
+    mut next: impl FnMut(&Socket, &mut Vectors<'a>, usize, &mut Watch<'_>) -> Poll<Result<Moved>>,
 ) -> isize {
-    let mut done = 0;
-    loop {
-        match next(&mut vectors, done) {
-            Ok(Moved::Part(length)) if length < vectors.left => {
-                vectors.advance(length);
-                done += length;
+    let is_output = matches!(direction, Direction::Out);
+    let wants_all = is_output || flags & libc::MSG_WAITALL != 0;
+    let (mut named, mut done, mut has_kept_turn) = (Named::new(handle), 0, false);
+    // Says whether the call is over. Progress starts the time limit anew.
+    let mut attempt = |socket: &Socket, watch: &mut Watch<'_>| {
+        let (turn, before) = (&socket.turns[direction as usize], done);
+        let _moving = ready!(turn.enter(watch));
+        while let Poll::Ready(moved) = next(socket, &mut vectors, done, watch)? {
+            let (Moved::Part(length) | Moved::Last(length)) = moved;
+            done += length;
+            if matches!(moved, Moved::Last(_)) || length == vectors.left {
+                return Poll::Ready(Ok(true));
             }
-            Ok(Moved::Part(length) | Moved::Last(length)) => return (done + length) as isize,
-            Err(_) => return if done > 0 { done as isize } else { -1 },
+            vectors.advance(length);
         }
+        let limit = socket.patience(direction, flags);
+        if is_output && limit.is_some() {
+            turn.owe_edge();
+        }
+        if done == before {
+            return Poll::Pending;
+        }
+        let is_over = !wants_all || limit.is_some_and(|limit| limit.is_zero());
+        if !is_over {
+            turn.keep();
+            has_kept_turn = true;
+        }
+        Poll::Ready(Ok(is_over))
+    };
+    let outcome = loop {
+        match blocking::on_socket(&mut named, direction, flags, &mut attempt) {
+            Ok(false) => {}
+            outcome => break outcome,
+        }
+    };
+    if has_kept_turn {
+        Turn::give_up();
     }
+    if done > 0 || outcome.is_ok() { done as isize } else { -1 }
 }

@@ -2,6 +2,8 @@
 //!
 //! A socket first sends over UDP, behind an [`Introduction`] that names its queue pair. The peer
 //! answers with its own. From then on datagrams go between the queue pairs, behind their source.
+//!
+//! A peer that restarts has a new queue pair, so a sender keeps asking for its number.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -14,26 +16,42 @@ pub const QKEY: u32 = 0x0123_4567;
 
 const TAG: [u8; 4] = [0x55; 4];
 const DATA: u8 = 0;
-const ANSWER: u8 = 7;
+const CONTROL: u8 = 7;
+/// In the reserved byte, which librdmacm ignores.
+const WANTS_ANSWER: u8 = 1;
 
 /// The header of a datagram that goes over UDP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Introduction {
     /// The sender's queue pair.
     pub qp_number: u32,
-    /// Whether it only answers the peer's introduction, and carries nothing for the program.
-    pub is_answer: bool,
+    pub purpose: Purpose,
+}
+
+/// Why an introduction was sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// It carries a datagram for the program, and is answered.
+    Data,
+    /// It only asks for an answer. librdmacm takes it for one.
+    Question,
+    Answer,
 }
 
 impl Introduction {
     /// The header and the payload.
     pub fn parse(packet: &[u8]) -> Option<(Self, &[u8])> {
-        let (&[version, kind, length, _], rest) = packet.strip_prefix(&TAG)?.split_first_chunk()?;
+        let (&[version, kind, length, flags], rest) =
+            packet.strip_prefix(&TAG)?.split_first_chunk()?;
         let qp_number = u32::from_be_bytes(*rest.first_chunk()?) & 0xff_ffff;
-        let is_valid =
-            matches!((version, length, kind), (4, 16, DATA | ANSWER) | (6, 28, DATA | ANSWER));
-        let payload = packet.get(length.into()..).filter(|_| is_valid)?;
-        Some((Self { qp_number, is_answer: kind == ANSWER }, payload))
+        let purpose = match (kind, flags) {
+            (DATA, _) => Purpose::Data,
+            (CONTROL, WANTS_ANSWER) => Purpose::Question,
+            (CONTROL, _) => Purpose::Answer,
+            _ => return None,
+        };
+        let is_valid = matches!((version, length), (4, 16) | (6, 28));
+        Some((Self { qp_number, purpose }, packet.get(length.into()..).filter(|_| is_valid)?))
     }
 
     pub fn emit(self, source: IpAddr, payload: &[u8]) -> Vec<u8> {
@@ -41,8 +59,12 @@ impl Introduction {
             IpAddr::V4(address) => (4, &address.octets()[..]),
             IpAddr::V6(address) => (6, &address.octets()[..]),
         };
-        let kind = if self.is_answer { ANSWER } else { DATA };
-        let fields = [version, kind, 12 + address.len() as u8, 0];
+        let (kind, flags) = match self.purpose {
+            Purpose::Data => (DATA, 0),
+            Purpose::Question => (CONTROL, WANTS_ANSWER),
+            Purpose::Answer => (CONTROL, 0),
+        };
+        let fields = [version, kind, 12 + address.len() as u8, flags];
         [&TAG, &fields, &self.qp_number.to_be_bytes(), address, payload].concat()
     }
 }

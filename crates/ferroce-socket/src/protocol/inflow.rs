@@ -49,6 +49,11 @@ impl Inflow {
         self.unreturned = self.unreturned.saturating_add(1);
     }
 
+    /// The bytes that have arrived in all.
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
     /// The bytes that wait to be read.
     pub fn unread(&self) -> usize {
         (self.received - self.consumed) as usize

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::Message;
+
 /// Less free room than this is not worth waking a writer for.
 const LOW_WATER: usize = 2048;
 /// Places in the queue beyond its depth for grants, so that data cannot hold them up.
@@ -15,6 +17,10 @@ pub struct Staging {
     released: u64,
     depth: u32,
     in_flight: u32,
+    /// How many of the oldest requests in flight it takes to deliver the last data.
+    until_data: u32,
+    /// The same, for the last data or end of the stream.
+    until_end: u32,
 }
 
 impl Staging {
@@ -22,7 +28,7 @@ impl Staging {
     pub const RESERVE: u32 = FOR_GRANTS + 2;
 
     pub fn new(capacity: usize, depth: u32) -> Self {
-        Self { capacity, filled: 0, released: 0, depth, in_flight: 0 }
+        Self { capacity, filled: 0, released: 0, depth, in_flight: 0, until_data: 0, until_end: 0 }
     }
 
     /// The most bytes that the next request may have.
@@ -44,8 +50,14 @@ impl Staging {
         self.in_flight < self.depth + FOR_GRANTS
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.in_flight == 0
+    /// Whether the peer is known to have every byte.
+    pub fn is_delivered(&self) -> bool {
+        self.until_data == 0
+    }
+
+    /// The requests that must complete before the peer has all that the program has said.
+    pub fn owed(&self) -> u32 {
+        self.until_end
     }
 
     /// Sets `length` bytes of the [room](Self::room) aside for the next request.
@@ -56,13 +68,22 @@ impl Staging {
     }
 
     /// Counts a request, and gives its name.
-    pub fn begin(&mut self) -> u64 {
+    pub fn begin(&mut self, message: Option<Message>) -> u64 {
         self.in_flight += 1;
+        match message {
+            None | Some(Message::Data(_)) => {
+                (self.until_data, self.until_end) = (self.in_flight, self.in_flight);
+            }
+            Some(Message::Shutdown | Message::Disconnect) => self.until_end = self.in_flight,
+            Some(_) => {}
+        }
         self.filled
     }
 
     pub fn complete(&mut self, name: u64) {
-        self.in_flight = self.in_flight.saturating_sub(1);
+        for count in [&mut self.in_flight, &mut self.until_data, &mut self.until_end] {
+            *count = count.saturating_sub(1);
+        }
         self.released = name.clamp(self.released, self.filled);
     }
 

@@ -1,7 +1,7 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 
-use super::datagram::{Introduction, emit_source, parse_source};
+use super::datagram::{Introduction, Purpose, emit_source, parse_source};
 use super::span::field;
 use super::*;
 
@@ -143,16 +143,16 @@ fn a_greeting_carries_its_byte_order_and_any_rounded_count_of_mappings() {
 fn staged_bytes_are_kept_until_their_request_completes() {
     let mut staging = Staging::new(8192, 2);
     assert_eq!(staging.fill(5000), 0..5000);
-    let first = staging.begin();
+    let first = staging.begin(None);
     assert_eq!((staging.room(), staging.fill(2000)), (3192, 5000..7000));
-    let second = staging.begin();
+    let second = staging.begin(None);
     assert!(staging.room() == 0 && staging.has_room_for_grant());
     staging.complete(first);
     assert!(staging.wants(1192) && !staging.wants(1191));
     assert_eq!((staging.room(), staging.fill(1192)), (1192, 7000..8192));
     assert_eq!(staging.room(), 5000);
     staging.complete(second);
-    assert!(staging.room() == 7000 && staging.is_idle());
+    assert!(staging.room() == 7000 && staging.is_delivered());
 }
 
 #[test]
@@ -177,13 +177,13 @@ fn mappings_reach_the_peer_and_are_withdrawn() {
 #[test]
 fn datagram_headers_have_librdmacms_layout() {
     let source: SocketAddr = "198.18.0.2:7174".parse().unwrap();
-    let introduction = Introduction { qp_number: 0x01_0203, is_answer: false };
+    let introduction = Introduction { qp_number: 0x01_0203, purpose: Purpose::Data };
     let over_udp = b"UUUU\x04\0\x10\0\0\x01\x02\x03\xc6\x12\0\x02hi";
     assert_eq!(introduction.emit(source.ip(), b"hi"), over_udp);
     assert_eq!(emit_source(source), b"\x04\x08\x1c\x06\xc6\x12\0\x02");
 
     for source in [source, "[fd00::2]:9".parse().unwrap()] {
-        let answer = Introduction { is_answer: true, ..introduction };
+        let answer = Introduction { purpose: Purpose::Answer, ..introduction };
         let (first, later) = (answer.emit(source.ip(), &[]), emit_source(source));
         assert_eq!(Introduction::parse(&first), Some((answer, &[][..])));
         assert_eq!(parse_source(&later), Some((source, &[][..])));

@@ -2,8 +2,11 @@
 
 use std::mem;
 use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::task::Poll;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use ferroce::cm::{Event, EventKind, Id, Offer, PathRecord, PeerOffer};
@@ -11,21 +14,20 @@ use ferroce::verbs::{CompletionChannel, MemoryRegion, ProtectionDomain};
 
 use super::port::ip_address;
 use super::queues::Queues;
-use super::service::{Enrolment, Handler, Line, Registry};
+use super::service::{Enrolment, Handler, Line, Registry, Source};
 use super::session::{Session, vanished};
-use super::{
-    Error, Port, Readiness, Reading, Result, Settings, Waiters, Watch, block_on, failure, lock,
-};
+use super::{Error, Port, Readiness, Reading, Result, Settings, Waiters, Watch, failure, lock};
 use crate::protocol::Hello;
 
-/// The longest that a close waits for the peer to take what is on its way.
-pub const LINGER: Duration = Duration::from_secs(30);
+/// A close that waits goes on in the background once the peer has taken nothing for this long.
+const PATIENCE: Duration = Duration::from_secs(2);
 const RESOLUTION: Duration = Duration::from_secs(10);
 
-/// One end of a stream. Dropping it closes both directions, and waits for up to [`LINGER`].
+/// One end of a stream. Dropping it closes both directions, and does not wait: the service thread
+/// keeps the connection until the peer has all that was written.
 pub struct Connection {
     // First, so that the service thread lets go before the rest is freed.
-    _enrolment: Enrolment,
+    enrolment: Option<Enrolment>,
     shared: Arc<Shared>,
     line: Arc<Line>,
 }
@@ -35,6 +37,15 @@ pub(super) struct Shared {
     pub id: Id,
     phase: Mutex<Phase>,
     waiters: Arc<Waiters>,
+    ends_at_exit: AtomicBool,
+    /// What keeps a dropped connection with the service thread.
+    remains: Mutex<Option<Box<dyn Send>>>,
+}
+
+/// The completions of a connection that was dropped with bytes on their way.
+struct Orphan {
+    shared: Arc<Shared>,
+    channel: CompletionChannel,
 }
 
 #[expect(clippy::large_enum_variant, reason = "it is open nearly all of its life")]
@@ -58,11 +69,11 @@ impl Connection {
         let enrolment = port.line.enrol(shared.clone());
         port.id.set_token(enrolment.token());
         port.id.resolve_address(None, peer, RESOLUTION)?;
-        Ok(Self { _enrolment: enrolment, shared, line: port.line.clone() })
+        Ok(Self { enrolment: Some(enrolment), shared, line: port.line.clone() })
     }
 
     pub(super) fn adopt(shared: Arc<Shared>, line: &Arc<Line>) -> Self {
-        Self { _enrolment: line.adopt(&shared.id), shared, line: line.clone() }
+        Self { enrolment: Some(line.adopt(&shared.id)), shared, line: line.clone() }
     }
 
     /// Its id.
@@ -116,14 +127,51 @@ impl Connection {
         }
     }
 
+    /// A count that grows with each arrival. `watch` ends at the next change.
+    pub fn arrivals(&self, watch: &mut Watch<'_>) -> u64 {
+        match self.when_open(watch, |it, watch| Poll::Ready(Ok(it.arrivals(watch)))) {
+            Poll::Ready(count) => count.unwrap_or(1),
+            Poll::Pending => 0,
+        }
+    }
+
     /// Ends one direction or both.
     pub fn shutdown(&self, how: Shutdown) -> Result<()> {
         self.if_open(|session| session.shutdown(how))
     }
 
-    /// Finishes when the peer has all that was sent, or never will.
+    /// Ends both directions, and gives the program's mapped buffers back.
+    pub fn close(&self) -> Result<()> {
+        self.if_open(|session| {
+            session.shutdown(Shutdown::Both);
+            session.unmap_all();
+        })
+    }
+
+    /// Ends the connection at once. What is on its way may be lost, and the peer reads an error.
+    pub fn abort(&self) {
+        if self.if_open(Session::abort).is_ok() {
+            self.shared.disconnect();
+        }
+    }
+
+    /// Whether an exit ends the stream cleanly, as with TCP. Otherwise the peer reads an error after
+    /// the last byte.
+    pub fn set_ends_at_exit(&self, ends: bool) {
+        self.shared.ends_at_exit.store(ends, Relaxed);
+    }
+
+    /// Finishes when the peer has all that was sent. Fails if some of it may never arrive, unless
+    /// the peer has closed.
     pub fn settle(&self, watch: &mut Watch<'_>) -> Poll<Result<()>> {
-        self.when_open(watch, |session, watch| session.settle(watch).map(Ok))
+        self.when_open(watch, Session::settle)
+    }
+
+    /// How much longer to wait for [`settle`](Self::settle): `None` if the peer has taken nothing
+    /// since the last call. `owed` starts at its largest value, and is kept between calls.
+    pub fn patience(&self, owed: &mut u32) -> Option<Duration> {
+        let now = self.if_open(|session| session.owed()).ok()?;
+        (now < mem::replace(owed, now)).then_some(PATIENCE)
     }
 
     /// Why it failed, if it has. A peer that goes away is no failure.
@@ -175,14 +223,7 @@ impl Connection {
         if self.is_inherited() {
             return Poll::Ready(Err(failure!(EBADF, "the socket belongs to the parent process")));
         }
-        match &mut *lock(&self.shared.phase) {
-            Phase::Open(session) => action(session, watch),
-            Phase::Failed(error) => Poll::Ready(Err(error.clone())),
-            Phase::Resolving(..) | Phase::Greeting(..) => {
-                watch.join(&self.shared.waiters);
-                Poll::Pending
-            }
-        }
+        self.shared.when_open(watch, action)
     }
 
     fn if_open<T>(&self, action: impl FnOnce(&mut Session) -> T) -> Result<T> {
@@ -199,15 +240,21 @@ impl Drop for Connection {
         if self.is_inherited() {
             return;
         }
-        if self.shutdown(Shutdown::Both).is_ok() {
-            let awaited = "the peer to take the last bytes";
-            if let Err(error) = block_on(Some(LINGER), awaited, |watch| self.settle(watch)) {
-                tracing::warn!("closing a stream: {error}");
-            }
-            // It has ended already if this fails.
-            let _ = self.id().disconnect();
-        }
+        let is_open = self.close().is_ok();
         self.shared.waiters.wake_all();
+        if !is_open {
+            return;
+        }
+        if self.settle(&mut Watch::default()).is_ready() {
+            return self.shared.disconnect();
+        }
+        let watched = self.channel().and_then(|(channel, _)| {
+            self.line.watch(Arc::new(Orphan { shared: self.shared.clone(), channel }))
+        });
+        // Without a watch, it stays until the peer ends it.
+        let remains = (watched.ok(), self.enrolment.take(), self.line.clone());
+        *lock(&self.shared.remains) = Some(Box::new(remains));
+        drop(self.shared.reap());
     }
 }
 
@@ -235,14 +282,50 @@ impl Shared {
     }
 
     fn new(id: Id, phase: Phase) -> Arc<Self> {
-        Arc::new(Self { id, phase: Mutex::new(phase), waiters: Arc::default() })
+        let (waiters, ends_at_exit, remains) = Default::default();
+        Arc::new(Self { id, phase: Mutex::new(phase), waiters, ends_at_exit, remains })
+    }
+
+    #[inline]
+    fn when_open<T>(
+        &self,
+        watch: &mut Watch<'_>,
+        action: impl FnOnce(&mut Session, &mut Watch<'_>) -> Poll<Result<T>>,
+    ) -> Poll<Result<T>> {
+        match &mut *lock(&self.phase) {
+            Phase::Open(session) => action(session, watch),
+            Phase::Failed(error) => Poll::Ready(Err(error.clone())),
+            Phase::Resolving(..) | Phase::Greeting(..) => {
+                watch.join(&self.waiters);
+                Poll::Pending
+            }
+        }
+    }
+
+    fn disconnect(&self) {
+        // It has ended already if this fails.
+        let _ = self.id.disconnect();
+    }
+
+    /// Ends a dropped connection if it has settled, and else arms its channel.
+    fn reap(&self) -> Option<Box<dyn Send>> {
+        let Poll::Ready(outcome) = self.when_open(&mut Watch::task(Waker::noop()), Session::settle)
+        else {
+            return None;
+        };
+        let remains = lock(&self.remains).take()?;
+        if let Err(error) = outcome {
+            tracing::warn!("the last bytes of a closed stream may be lost: {error}");
+        }
+        self.disconnect();
+        Some(remains)
     }
 
     fn next_phase(&self, phase: Phase, event: Event) -> Result<Phase> {
         let id = &self.id;
         Ok(match (phase, event.into_result()) {
             (Phase::Open(mut session), kind @ (Ok(EventKind::Disconnected) | Err(_))) => {
-                let _ = id.disconnect();
+                self.disconnect();
                 session.handle_end(kind.map_or_else(Error::from, |_| vanished()));
                 Phase::Open(session)
             }
@@ -270,9 +353,33 @@ impl Shared {
 }
 
 impl Handler for Shared {
-    fn handle_event(self: Arc<Self>, event: Event, _: &mut Registry) {
+    fn handle_event(self: Arc<Self>, event: Event, registry: &mut Registry) {
         if let Err(error) = self.advance(event) {
             tracing::info!("a socket cannot connect: {error}");
+        }
+        let is_dropped = lock(&self.remains).is_some();
+        if is_dropped && let Some(remains) = self.reap() {
+            registry.retire(remains);
+        }
+    }
+
+    fn leave(&self) -> u32 {
+        let Phase::Open(session) = &mut *lock(&self.phase) else { return 0 };
+        session.leave(self.ends_at_exit.load(Relaxed));
+        session.owed()
+    }
+}
+
+impl AsFd for Orphan {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
+impl Source for Orphan {
+    fn handle_input(&self, registry: &mut Registry) {
+        if let Some(remains) = self.shared.reap() {
+            registry.retire(remains);
         }
     }
 }

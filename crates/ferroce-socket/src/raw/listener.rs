@@ -34,6 +34,8 @@ struct State {
     /// By the token of their id.
     greeting: HashMap<usize, Arc<Shared>>,
     open: VecDeque<Arc<Shared>>,
+    /// How many have been open in all.
+    arrivals: u64,
     /// Why no more will come.
     ended: Option<Error>,
 }
@@ -41,8 +43,8 @@ struct State {
 impl Listener {
     /// Starts to listen.
     pub fn start(port: &Port, settings: Settings) -> Result<Self> {
-        let state =
-            State { settings, greeting: HashMap::new(), open: VecDeque::new(), ended: None };
+        let (greeting, open) = Default::default();
+        let state = State { settings, greeting, open, arrivals: 0, ended: None };
         let backlog = Arc::new(Backlog { state: Mutex::new(state), waiters: Waiters::default() });
         let enrolment = port.line.enrol(backlog.clone());
         port.id.set_token(enrolment.token());
@@ -85,6 +87,13 @@ impl Listener {
         watch.join(&self.backlog.waiters);
         readiness.reported(interest)
     }
+
+    /// A count that grows with each connection. `watch` ends at the next change.
+    pub fn arrivals(&self, watch: &mut Watch<'_>) -> u64 {
+        let state = lock(&self.backlog.state);
+        watch.join(&self.backlog.waiters);
+        state.arrivals
+    }
 }
 
 impl Drop for Listener {
@@ -120,6 +129,7 @@ impl Handler for Backlog {
                 Ok(true) => {
                     registry.reroute(&shared.id, shared.clone());
                     state.open.push_back(shared);
+                    state.arrivals += 1;
                     self.waiters.wake_all();
                 }
                 Err(error) => {

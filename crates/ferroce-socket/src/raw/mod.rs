@@ -22,7 +22,7 @@ mod wait;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use connection::{Connection, LINGER};
+pub use connection::Connection;
 pub use datagram::{Datagram, Received};
 pub(crate) use error::failure;
 pub use error::{Error, Result};

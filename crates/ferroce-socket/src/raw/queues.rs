@@ -103,7 +103,7 @@ impl Queues {
             Some(message) => SendRequest::write_with_immediate(source, remote, message.emit()),
             None => SendRequest::write(source, remote),
         };
-        Ok(self.queue_pair.post_send(request.id(self.staging.begin()))?)
+        Ok(self.queue_pair.post_send(request.id(self.staging.begin(message)))?)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Registered memory that is copied in bulk.
 
 use std::ops::Range;
-use std::ptr;
 
 use ferroce::verbs::{Access, MemoryRegion, ProtectionDomain, RegionSlice, SharedMemory};
 
@@ -10,8 +9,7 @@ use crate::protocol::Span;
 
 /// The bytes of a stream, on their way in or out.
 ///
-/// The protocol gives each byte to one side at a time, so these are plain copies. A peer that
-/// writes out of turn garbles only its own data, which nothing here interprets.
+/// A peer may write out of turn, so they are never lent out as a slice.
 pub struct Ring {
     region: MemoryRegion,
     memory: SharedMemory,
@@ -28,25 +26,15 @@ impl Ring {
     }
 
     #[inline]
-    pub fn read(&self, range: Range<usize>, into: &mut [u8]) {
-        let start = self.locate(&range, into.len());
-        // SAFETY: the range is in the memory, to which no slice refers.
-        unsafe { ptr::copy_nonoverlapping(start, into.as_mut_ptr(), into.len()) };
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        Ok(self.memory.read(offset, into)?)
     }
 
     /// Fills a range, and gives it as the source of a request.
     #[inline]
     pub fn write(&self, range: Range<usize>, from: &[u8]) -> Result<RegionSlice> {
-        let start = self.locate(&range, from.len());
-        // SAFETY: the range is in the memory, to which no slice refers.
-        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), start, from.len()) };
+        self.memory.write(range.start, from)?;
         Ok(self.region.slice(range)?)
-    }
-
-    #[inline]
-    fn locate(&self, range: &Range<usize>, length: usize) -> *mut u8 {
-        assert!(range.len() == length && range.end <= self.memory.len());
-        self.memory.as_ptr().wrapping_add(range.start)
     }
 }
 

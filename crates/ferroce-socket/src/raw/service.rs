@@ -1,24 +1,39 @@
 //! The thread that acts for sockets while the program makes no calls.
 //!
 //! It holds the registry's lock while it acts. So once an [`Enrolment`] is dropped, the thread has
-//! let go of the socket, and closing that frees its port at once. Handlers must never drop one.
+//! let go of the socket, and closing that frees its port at once. Handlers must never drop one,
+//! but [retire](Registry::retire) it.
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use std::{io, mem, ptr, thread};
 
 use ferroce::Backend;
 use ferroce::cm::{Event, EventChannel, Id};
 use ferroce_host::descriptor::{Descriptor, fork_generation};
+use ferroce_host::{Layer, before_goodbye};
 use rustix::buffer::spare_capacity;
-use rustix::event::epoll;
+use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 
 use super::{Error, Result, lock};
 
 /// What a source may do in one turn, before the others and the program get theirs.
 pub const TURN: usize = 32;
+/// How often streams are looked at while the process exits.
+const EXIT_TICK: Duration = Duration::from_millis(1);
+/// An exit gives up after this many ticks in which no peer has taken anything.
+const EXIT_PATIENCE: u32 = 5000;
+/// Or after this many with no report: a signal's handler may exit while its thread holds a lock.
+const EXIT_SILENCE: u32 = 1000;
+const NO_REPORT: u64 = u64::MAX;
+
+/// A forked child takes the next, since a thread of its parent may have held this lock.
+static SERVICES: [Mutex<Option<Arc<Service>>>; 64] = [const { Mutex::new(None) }; _];
 
 /// A descriptor, and what to do when it is readable.
 pub trait Source: AsFd + Send + Sync {
@@ -28,6 +43,11 @@ pub trait Source: AsFd + Send + Sync {
 /// What takes the events of the ids that have its token.
 pub trait Handler: Send + Sync {
     fn handle_event(self: Arc<Self>, event: Event, registry: &mut Registry);
+
+    /// The process is exiting. Gives how many requests a peer has yet to take.
+    fn leave(&self) -> u32 {
+        0
+    }
 }
 
 /// All that the thread serves, by token.
@@ -36,11 +56,17 @@ pub struct Registry {
     last_token: usize,
     sources: HashMap<usize, Arc<dyn Source>>,
     handlers: HashMap<usize, Arc<dyn Handler>>,
+    retired: Vec<Box<dyn Send>>,
 }
 
 pub struct Service {
     epoll: Descriptor,
     registry: Mutex<Registry>,
+    /// Wakes the thread when the process exits.
+    bell: Descriptor,
+    is_leaving: AtomicBool,
+    /// What the handlers last said that they owe.
+    owed: AtomicU64,
 }
 
 /// Keeps a source or a handler in the registry.
@@ -70,25 +96,65 @@ impl Registry {
     pub fn forget(&mut self, id: &Id) {
         self.handlers.remove(&id.token());
     }
+
+    /// Drops `remains` once the lock is released.
+    pub fn retire(&mut self, remains: Box<dyn Send>) {
+        self.retired.push(remains);
+    }
 }
 
 impl Service {
     /// This process's, which the first call starts.
     fn running() -> Result<Arc<Self>> {
-        /// A forked child takes the next, since a thread of its parent may have held this lock.
-        static SERVICES: [Mutex<Option<Arc<Service>>>; 64] = [const { Mutex::new(None) }; _];
-        let mut slot = lock(&SERVICES[fork_generation() as usize % SERVICES.len()]);
+        let mut slot = lock(Self::slot());
         if let Some(service) = slot.as_ref().filter(|service| !service.epoll.is_inherited()) {
             return Ok(service.clone());
         }
         let failed = |error: io::Error| Error::system("starting the thread for sockets", error);
         let epoll = Descriptor::open(|| epoll::create(epoll::CreateFlags::CLOEXEC));
         let epoll = epoll.map_err(|error| failed(error.into()))?;
-        let service = Arc::new(Self { epoll, registry: Mutex::default() });
+        let bell = Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC)).and_then(|bell| {
+            let once = epoll::EventFlags::IN | epoll::EventFlags::ONESHOT;
+            epoll::add(&epoll, &bell, epoll::EventData::new_u64(0), once).map(|()| bell)
+        });
+        let service = Arc::new(Self {
+            epoll,
+            registry: Mutex::default(),
+            bell: bell.map_err(|error| failed(error.into()))?,
+            is_leaving: false.into(),
+            owed: NO_REPORT.into(),
+        });
+        before_goodbye(Layer::Sockets, Self::finish_streams);
         let theirs = service.clone();
         let builder = thread::Builder::new().name("ferroce-socket".into());
         without_signals(|| builder.spawn(move || theirs.run())).map_err(failed)?;
         Ok(slot.insert(service).clone())
+    }
+
+    fn slot() -> &'static Mutex<Option<Arc<Self>>> {
+        &SERVICES[fork_generation() as usize % SERVICES.len()]
+    }
+
+    /// At exit, no kernel takes over what is on its way. So this waits while peers are taking it.
+    fn finish_streams() {
+        let service = Self::slot().try_lock().ok().and_then(|slot| slot.clone());
+        let Some(service) = service.filter(|service| !service.epoll.is_inherited()) else { return };
+        service.is_leaving.store(true, Release);
+        let _ = rustix::io::write(&service.bell, &1_u64.to_ne_bytes());
+        let (mut least, mut stalled, mut silent) = (NO_REPORT, 0, 0);
+        while stalled < EXIT_PATIENCE && silent < EXIT_SILENCE {
+            thread::sleep(EXIT_TICK);
+            (stalled, silent) = match service.owed.swap(NO_REPORT, Relaxed) {
+                0 => return,
+                NO_REPORT => (stalled + 1, silent + 1),
+                owed if owed >= least => (stalled + 1, 0),
+                owed => {
+                    least = owed;
+                    (0, 0)
+                }
+            };
+        }
+        tracing::warn!("exiting before a stream's peer has confirmed the last bytes");
     }
 
     fn watch(self: &Arc<Self>, source: Arc<dyn Source>) -> Result<Enrolment> {
@@ -103,22 +169,37 @@ impl Service {
     }
 
     fn run(&self) {
-        let mut events = Vec::with_capacity(64);
+        let (mut events, mut tick) = (Vec::with_capacity(64), None);
         loop {
-            match epoll::wait(&self.epoll, spare_capacity(&mut events), None) {
+            match epoll::wait(&self.epoll, spare_capacity(&mut events), tick.as_ref()) {
                 Ok(_) | Err(rustix::io::Errno::INTR) => {}
                 Err(error) => return tracing::error!("sockets can no longer connect: {error}"),
             }
             for event in events.drain(..) {
-                let mut registry = lock(&self.registry);
-                if let Some(source) = registry.sources.get(&(event.data.u64() as usize)).cloned() {
-                    // The panic has been reported, and the other sockets still need the thread.
-                    let _ = panic::catch_unwind(AssertUnwindSafe(|| {
-                        source.handle_input(&mut registry)
-                    }));
-                }
+                self.act(|registry| {
+                    let source = registry.sources.get(&(event.data.u64() as usize)).cloned();
+                    source.inspect(|source| source.handle_input(registry));
+                });
+            }
+            if self.is_leaving.load(Acquire) {
+                tick = Timespec::try_from(EXIT_TICK).ok();
+                self.act(|registry| {
+                    let owed = registry.handlers.values().map(|handler| u64::from(handler.leave()));
+                    self.owed.store(owed.sum(), Relaxed);
+                });
             }
         }
+    }
+
+    fn act(&self, action: impl FnOnce(&mut Registry)) {
+        // A panic has been reported, and the other sockets still need the thread.
+        let _ = panic::catch_unwind(AssertUnwindSafe(|| {
+            let mut registry = lock(&self.registry);
+            action(&mut registry);
+            let retired = mem::take(&mut registry.retired);
+            drop(registry);
+            drop(retired);
+        }));
     }
 }
 

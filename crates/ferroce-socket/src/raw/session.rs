@@ -16,8 +16,8 @@ use crate::protocol::{
 };
 
 /// The most bytes in one WRITE, so that the peer copies one out while the next is copied in.
-/// On one host, less than this would go through the link's ring, at the cost of one more copy.
-const MOST_PER_WRITE: usize = 64 << 10;
+/// On one host this much travels in the link's ring, where it outlives the writer's process.
+const MOST_PER_WRITE: usize = 32 << 10;
 
 /// What a read does with the bytes that it copies.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +48,10 @@ pub struct Session {
     there: Shut,
     /// Why the connection carries nothing any more.
     broken: Option<Error>,
+    /// Whether the last receive has completed. A send may fail before the receives that preceded it.
+    is_flushed: bool,
+    /// Whether the process is exiting. Its other threads then find no room, and no error.
+    is_leaving: bool,
     batch: Vec<Completion>,
     waiters: Arc<Waiters>,
 }
@@ -66,6 +70,8 @@ impl Session {
             here: Shut::default(),
             there: Shut::default(),
             broken: None,
+            is_flushed: false,
+            is_leaving: false,
             batch: Vec::new(),
             waiters,
         };
@@ -89,7 +95,7 @@ impl Session {
         for range in self.inflow.locate(skip, into.len()) {
             let start = length;
             length += range.len();
-            self.queues.incoming.read(range, &mut into[start..length]);
+            self.queues.incoming.read(range.start, &mut into[start..length])?;
         }
         if let Reading::Consume = reading {
             self.inflow.consume(length);
@@ -145,6 +151,12 @@ impl Session {
         self.state().reported(interest)
     }
 
+    /// A count that grows with each arrival. `watch` ends at the next change.
+    pub fn arrivals(&mut self, watch: &mut Watch<'_>) -> u64 {
+        self.wait(watch, |_| false);
+        self.inflow.received() + u64::from(self.has_last_byte())
+    }
+
     pub fn shutdown(&mut self, how: Shutdown) {
         self.advance();
         let (before, was_heard) = (self.here, self.is_heard());
@@ -159,12 +171,37 @@ impl Session {
         self.waiters.wake_all();
     }
 
-    /// Finishes when the peer has all that was sent, or never will.
-    pub fn settle(&mut self, watch: &mut Watch<'_>) -> Poll<()> {
-        let is_settled = |session: &Self| {
-            session.queues.staging.is_idle() || session.broken.is_some() || session.there.reading
-        };
-        if self.wait(watch, is_settled) { Poll::Ready(()) } else { Poll::Pending }
+    /// Finishes when the peer has all that was sent. Fails if some of it may never arrive, unless
+    /// the peer has closed.
+    pub fn settle(&mut self, watch: &mut Watch<'_>) -> Poll<Result<()>> {
+        if !self.wait(watch, |session| session.owed() == 0) {
+            return Poll::Pending;
+        }
+        let is_lost = !self.queues.staging.is_delivered() && !self.there.reading;
+        Poll::Ready(self.broken.as_ref().filter(|_| is_lost).cloned().map_or(Ok(()), Err))
+    }
+
+    /// The requests that [`settle`](Self::settle) waits for.
+    pub fn owed(&self) -> u32 {
+        if self.is_flushed || self.there.reading { 0 } else { self.queues.staging.owed() }
+    }
+
+    /// The process is exiting. If `ends`, the peer is told that the stream is whole.
+    pub fn leave(&mut self, ends: bool) {
+        self.advance();
+        if !mem::replace(&mut self.is_leaving, true) && ends && self.can_write() {
+            self.post(&[], Span::default(), Some(Message::Shutdown));
+        }
+    }
+
+    /// Ends the connection at once. What is on its way may be lost, and the peer reads an error.
+    pub fn abort(&mut self) {
+        self.break_off(failure!(ECONNRESET, "this end has reset the stream"));
+    }
+
+    /// Gives the program's buffers back.
+    pub fn unmap_all(&mut self) {
+        (self.exports, self.private) = (Exports::new(0), Vec::new());
     }
 
     /// Lets the peer write `region` at `offset`. With none, only keeps it.
@@ -201,7 +238,7 @@ impl Session {
     /// The connection manager has ended the connection, and the queue pair is flushed.
     pub fn handle_end(&mut self, cause: Error) {
         self.advance();
-        self.broken.get_or_insert(cause);
+        self.break_off(cause);
     }
 
     /// What broke the connection, unless that was just the peer going away.
@@ -211,7 +248,7 @@ impl Session {
     }
 
     fn has_last_byte(&self) -> bool {
-        self.there.writing || self.here.reading || self.broken.is_some()
+        self.there.writing || self.here.reading || self.is_flushed
     }
 
     /// Whether the peer still takes messages from this end.
@@ -225,7 +262,8 @@ impl Session {
 
     /// Data waits for mappings, so that the peer knows of them by the time that it reads it.
     fn room(&self, is_direct: bool) -> usize {
-        let room = if self.exports.has_changes() { 0 } else { self.queues.staging.room() };
+        let is_held = self.exports.has_changes() || self.is_leaving;
+        let room = if is_held { 0 } else { self.queues.staging.room() };
         if is_direct { room } else { room.min(self.outflow.room()) }
     }
 
@@ -249,6 +287,7 @@ impl Session {
         if watch.will_sleep() {
             if let Err(error) = super::wait::rearm(&self.queues.completions) {
                 self.fail(error);
+                self.is_flushed = true;
             }
             self.advance();
             if ready(self) {
@@ -270,11 +309,13 @@ impl Session {
         for completion in batch.drain(..) {
             if let Err(error) = self.handle_completion(&completion) {
                 self.fail(error);
+                self.is_flushed |= completion.id() == RECEIVE;
             }
         }
         self.batch = batch;
         if let Err(error) = polled {
             self.fail(error.into());
+            self.is_flushed = true;
         }
         self.send_notices();
         self.waiters.wake_all();
@@ -282,7 +323,7 @@ impl Session {
     }
 
     fn handle_completion(&mut self, completion: &Completion) -> Result<()> {
-        if self.broken.is_some() {
+        if self.is_flushed && completion.id() == RECEIVE {
             return Ok(());
         }
         if completion.status() == CompletionStatus::Flushed {
@@ -314,7 +355,12 @@ impl Session {
             Message::Disconnect => self.there = Shut { reading: true, writing: true },
             Message::Keepalive => {}
         }
-        self.queues.post_receive()
+        if self.broken.is_none()
+            && let Err(error) = self.queues.post_receive()
+        {
+            self.fail(error);
+        }
+        Ok(())
     }
 
     /// Tells the peer of new room and mappings, as far as the send queue allows.
@@ -360,9 +406,16 @@ impl Session {
         self.broken = Some(error);
         if let Some(error) = self.fault() {
             tracing::warn!("a stream has failed: {error}");
-            // The peer can then write no more, and finds out when it tries.
-            let _ = self.queues.queue_pair.modify(&QpAttributes::new().with_state(QpState::Error));
         }
+        // This flushes the receives. The peer can write no more, and finds out when it tries.
+        let flush = self.queues.queue_pair.modify(&QpAttributes::new().with_state(QpState::Error));
+        self.is_flushed |= flush.is_err();
+        self.waiters.wake_all();
+    }
+
+    fn break_off(&mut self, cause: Error) {
+        self.broken.get_or_insert(cause);
+        self.is_flushed = true;
         self.waiters.wake_all();
     }
 }

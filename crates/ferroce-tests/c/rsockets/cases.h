@@ -31,6 +31,10 @@ void close_pair(struct pair pair);
 int option(int socket, int level, int name);
 void set_option(int socket, int level, int name, int value);
 short await(int socket, short events);
+/* Long enough for another thread to go to sleep, most times. Either order must work. */
+void pause_briefly(void);
+pthread_t start(void *(*work)(void *), int *socket);
+void *outcome(pthread_t thread);
 
 void connecting_without_blocking(void);
 void vectors_and_peeking(void);
@@ -44,3 +48,8 @@ void selecting_a_mix(void);
 void sets_of_interests(void);
 void ending_a_wait(void);
 void forking(void);
+void edges(void);
+void closing_on_a_stopped_reader(void);
+void resetting(void);
+void sharing_among_threads(void);
+void reusing_a_number(void);

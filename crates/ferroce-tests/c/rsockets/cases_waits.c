@@ -5,8 +5,7 @@
 #include <sys/epoll.h>
 #include <sys/wait.h>
 
-/* Long enough for the other thread to go to sleep, most times. Either order must work. */
-static void pause_briefly(void)
+void pause_briefly(void)
 {
 	usleep(20000);
 }
@@ -18,7 +17,7 @@ static void *write_later(void *socket)
 	return NULL;
 }
 
-static pthread_t start(void *(*work)(void *), int *socket)
+pthread_t start(void *(*work)(void *), int *socket)
 {
 	pthread_t thread;
 
@@ -89,12 +88,59 @@ void sets_of_interests(void)
 	writer = start(write_later, &pair.client);
 	CHECK(next(set, got, 2, -1) == 1 && got[0].data.u64 == 1 && got[0].events == EPOLLIN);
 	CHECK(pthread_join(writer, NULL) == 0 && write(ends[1], "x", 1) == 1);
-	CHECK(await(set, POLLIN) == POLLIN && next(set, got, 1, 0) == 1 && got[0].data.u64 == 2);
+	/* With room for one, they take turns. */
+	CHECK(await(set, POLLIN) == POLLIN && next(set, got, 1, 0) == 1 && next(set, got + 1, 1, 0) == 1);
+	CHECK(got[0].data.u64 + got[1].data.u64 == 3);
 	CHECK(next(set, got, 2, 0) == 1 && got[0].data.u64 == 1);
 	close_pair(pair);
 	CHECK(next(set, got, 2, 0) == 0 && control(set, EPOLL_CTL_MOD, ends[0], &once) == 0);
 	CHECK(next(set, got, 2, 0) == 1 && control(set, EPOLL_CTL_DEL, ends[0], NULL) == 0);
 	CHECK(rclose(set) == 0 && close(ends[0]) == 0 && close(ends[1]) == 0);
+}
+
+void edges(void)
+{
+	int (*create)(int) = dlsym(RTLD_DEFAULT, "repoll_create");
+	int (*control)(int, int, int, struct epoll_event *) = dlsym(RTLD_DEFAULT, "repoll_ctl");
+	int (*next)(int, struct epoll_event *, int, int) = dlsym(RTLD_DEFAULT, "repoll_wait");
+	struct epoll_event input = { EPOLLIN | EPOLLET, { 0 } }, output = { EPOLLOUT | EPOLLET, { 0 } }, got;
+	struct sockaddr_in address, other;
+	struct pair pair = connected();
+	int set = create(0), ends[2], listener = bound(SOCK_STREAM, &address), datagram = bound(SOCK_DGRAM, &other);
+	static char bytes[10000];
+	long unread = 3, count;
+
+	/* Each arrival is reported once, although nothing is read. */
+	CHECK(pipe(ends) == 0 && rlisten(listener, 3) == 0);
+	int watched[] = { pair.server, ends[0], listener, datagram }, clients[3];
+	for (int index = 0; index < 4; index++)
+		CHECK(control(set, EPOLL_CTL_ADD, watched[index], &input) == 0);
+	for (int round = 0; round < 3; round++) {
+		pthread_t writer = start(write_later, &pair.client);
+		CHECK(next(set, &got, 1, PATIENCE) == 1 && got.events == EPOLLIN && !outcome(writer));
+		CHECK(next(set, &got, 1, 5) == 0 && write(ends[1], "x", 1) == 1);
+		CHECK(next(set, &got, 1, PATIENCE) == 1 && next(set, &got, 1, 5) == 0);
+		CHECK(rconnect(clients[round] = rsocket(AF_INET, SOCK_STREAM, 0), NAME(address)) == 0);
+		CHECK(next(set, &got, 1, PATIENCE) == 1 && next(set, &got, 1, 5) == 0);
+		CHECK(rsendto(datagram, "x", 1, 0, NAME(other)) == 1);
+		CHECK(next(set, &got, 1, PATIENCE) == 1 && next(set, &got, 1, 5) == 0);
+	}
+
+	/* Room is reported at first, and then after each write that found none. */
+	CHECK(control(set, EPOLL_CTL_DEL, pair.server, NULL) == 0 && control(set, EPOLL_CTL_ADD, pair.client, &output) == 0);
+	CHECK(next(set, &got, 1, PATIENCE) == 1 && got.events == EPOLLOUT && next(set, &got, 1, 5) == 0);
+	for (int round = 0; round < 3; round++) {
+		while ((count = rsend(pair.client, bytes, sizeof bytes, MSG_DONTWAIT)) > 0)
+			unread += count;
+		while (unread > 0 && (count = rread(pair.server, bytes, sizeof bytes)) > 0)
+			unread -= count;
+		CHECK(next(set, &got, 1, PATIENCE) == 1 && got.events == EPOLLOUT && next(set, &got, 1, 5) == 0);
+	}
+	CHECK(rclose(pair.server) == 0 && next(set, &got, 1, PATIENCE) == 1 && got.events & EPOLLHUP);
+	CHECK(next(set, &got, 1, 5) == 0 && close(ends[0]) == 0 && close(ends[1]) == 0);
+	int handles[] = { set, pair.client, listener, datagram, clients[0], clients[1], clients[2] };
+	for (int index = 0; index < 7; index++)
+		CHECK(rclose(handles[index]) == 0);
 }
 
 /* Gives what rread returned, or minus its errno. */
@@ -106,7 +152,7 @@ static void *read_byte(void *socket)
 	return (void *)(count < 0 ? -errno : count);
 }
 
-static void *outcome(pthread_t thread)
+void *outcome(pthread_t thread)
 {
 	void *result;
 
@@ -166,7 +212,7 @@ void forking(void)
 	}
 	CHECK((socket = raccept(listener, NULL, NULL)) >= 0 && rread(socket, &byte, 1) == 1 && byte == 'c');
 	CHECK(rwrite(socket, "p", 1) == 1 && waitpid(child, &status, 0) == child && status == 0);
-	/* The child did not close, which to librdmacm's programs is still the end of the stream. */
+	/* The child did not close, but its exit ends the stream, as with TCP. */
 	CHECK(rread(socket, &byte, 1) == 0 && rclose(socket) == 0 && rclose(listener) == 0);
 	CHECK(rwrite(pair.client, "p", 1) == 1 && rread(pair.server, &byte, 1) == 1 && byte == 'p');
 	close_pair(pair);

@@ -91,6 +91,11 @@ int main(void)
 	RUN(sets_of_interests);
 	RUN(ending_a_wait);
 	RUN(forking);
+	RUN(edges);
+	RUN(closing_on_a_stopped_reader);
+	RUN(resetting);
+	RUN(sharing_among_threads);
+	RUN(reusing_a_number);
 	RUN(closing_frees_descriptors);
 	puts("all passed");
 }

@@ -138,3 +138,21 @@ fn calls_behave_as_on_sockets() {
     let output = host.rdma(c_program("rsockets")).succeeds();
     assert!(output.stdout.ends_with("all passed\n") && output.stderr.is_empty(), "{output}");
 }
+
+fn end_streams_at_random(server: &Host, arguments: &str) {
+    let line = format!("{} {} {arguments}", c_program("rsocket_endings"), server.ipv4());
+    let output = server.rdma(line).as_user(0).succeeds();
+    assert!(output.stdout.contains("whole") && output.stdout.contains("cut short"), "{output}");
+}
+
+#[test]
+fn no_stream_ends_cleanly_but_short_on_one_host() {
+    let (_cores, host) = (reserve_cores(), Host::new());
+    end_streams_at_random(&host, "1 80 4");
+}
+
+#[test]
+fn no_stream_ends_cleanly_but_short_between_hosts() {
+    let (_cores, (server, client)) = (reserve_cores(), Host::pair(1500));
+    end_streams_at_random(&server, &format!("1 16 8 {}", client.namespace_path()));
+}

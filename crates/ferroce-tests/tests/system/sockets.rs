@@ -1,14 +1,16 @@
 //! `ferroce-socket`: against itself, against rstream, and against a peer that breaks the rules.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{Shutdown, SocketAddr};
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::time::Duration;
 use std::{env, thread};
 
 use ferroce::cm::{EventChannel, EventKind, Id, Offer, PortSpace};
-use ferroce::verbs::{Access, QpOptions, QpType, RemoteMemory, SendRequest};
+use ferroce::verbs::{
+    Access, AddressVector, Destination, GlobalRoute, QpOptions, QpType, RemoteMemory, SendRequest,
+};
 use ferroce_socket::{Backend, DatagramSocket, Listener, Options, Stream};
-use ferroce_tests::{Host, Linux, Process, Signal, reserve_cores};
+use ferroce_tests::{Host, Linux, Process, Signal, reserve_cores, wait_until};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
@@ -182,6 +184,63 @@ fn datagrams_keep_their_bounds_and_their_senders() {
     plain.send_to(b"not an rsocket's datagram", (server.ipv4(), 7174)).unwrap();
     far.set_read_timeout(MOMENT).unwrap();
     assert_eq!(far.recv(&mut buffer).unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
+fn datagram_socket(host: &Host, port: u16) -> DatagramSocket {
+    let options = on(host);
+    let socket = host.enter(|| DatagramSocket::bind_with((host.ipv4(), port), &options).unwrap());
+    socket.set_read_timeout(MOMENT).unwrap();
+    socket
+}
+
+#[test]
+fn datagrams_reach_a_peer_that_has_restarted() {
+    let (server, client) = Host::pair(1500);
+    let near = datagram_socket(&client, 0);
+    for life in 0..3 {
+        let (far, mut byte) = (datagram_socket(&server, 7174), [u8::MAX]);
+        for _ in 0..50 {
+            wait_until("a datagram arrives", || {
+                near.send_to(&[life], (server.ipv4(), 7174)).unwrap();
+                far.recv(&mut byte).is_ok() && byte == [life]
+            });
+        }
+    }
+}
+
+#[test]
+fn a_datagram_must_come_from_the_queue_pair_that_its_source_has_named() {
+    let host = Host::new();
+    let (socket, backend) =
+        (datagram_socket(&host, 7174), host.enter(|| Backend::software().unwrap()));
+    let id = EventChannel::new(&backend).unwrap().create_id(PortSpace::Udp).unwrap();
+    id.bind(SocketAddr::from((host.ipv4(), 0))).unwrap();
+    let context = id.context().unwrap();
+    let (domain, queue) =
+        (context.create_domain().unwrap(), context.create_completion_queue(32).unwrap());
+    let options = QpOptions::new(QpType::Ud, &queue).inline_bytes(64);
+    let queue_pair = id.create_queue_pair(&domain, &options).unwrap();
+
+    // Introduces a queue pair from this UDP port, and gives the socket's own.
+    let introduce = |port: u16, number: u32| {
+        let udp = host.enter(|| std::net::UdpSocket::bind((host.ipv4(), port)).unwrap());
+        let mut packet = [b"UUUU\x04\x07\x10\x01", &number.to_be_bytes()[..], &[0; 4]].concat();
+        udp.set_read_timeout(PATIENCE).and(udp.send_to(&packet, (host.ipv4(), 7174))).unwrap();
+        udp.recv(&mut packet).unwrap();
+        u32::from_be_bytes(packet[8..12].try_into().unwrap())
+    };
+    introduce(2001, queue_pair.number() + 1);
+    let number = introduce(2002, queue_pair.number());
+    let route = GlobalRoute { destination: IpAddr::from(host.ipv4()).into(), ..Default::default() };
+    let address = AddressVector { global: Some(route), port: 1, ..Default::default() };
+    let to = Destination::new(domain.create_address_handle(&address).unwrap(), number, 0x0123_4567);
+    let (own, other) = (host.ipv4().octets(), [198, 18, 0, 9]);
+    for (ip, port) in [(other, 2002_u16), (own, 2000), (own, 2001), (own, 2002)] {
+        let datagram = [&[4, 8], &port.to_be_bytes()[..], &ip].concat();
+        queue_pair.post_send(SendRequest::send(&datagram[..]).to(&to)).unwrap();
+    }
+    socket.set_read_timeout(PATIENCE).unwrap();
+    assert_eq!(socket.recv_from(&mut []).unwrap(), (0, (host.ipv4(), 2002).into()));
 }
 
 /// rstream's client checks that it gets back the bytes that it sent.

@@ -1,14 +1,16 @@
 //! The queue pair that a datagram socket has for one of its source addresses.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ferroce::cm::{EventChannel, Id, PathRecord, PortSpace};
 use ferroce::verbs::{
     AddressHandle, AddressVector, Buffer, CompletionQueue, Destination, GidKind, GlobalRoute,
     LinkLayer, QpOptions, QpType, QueuePair, ROUTE_HEADER, SendRequest,
 };
+use ferroce_wire::grh::parse_route_header;
 
+use super::udp::canonical;
 use crate::protocol::datagram::{SLOT, emit_source, parse_source};
 use crate::raw::{Result, Settings, failure};
 
@@ -23,7 +25,19 @@ pub struct Lane {
     header: Vec<u8>,
     free: Vec<Buffer>,
     send_slots: usize,
-    arrived: VecDeque<Buffer>,
+    is_roce: bool,
+    /// Datagrams whose sender has yet to be checked.
+    pub unchecked: Vec<Arrival>,
+    arrived: VecDeque<Arrival>,
+}
+
+/// A datagram that came between queue pairs.
+pub struct Arrival {
+    /// What its header claims. On RoCE, the packet's own source address agrees.
+    pub source: SocketAddr,
+    /// The queue pair that sent it.
+    pub qp_number: u32,
+    buffer: Buffer,
 }
 
 /// How many datagrams fit in `bytes`, and in a queue of `requests`.
@@ -49,8 +63,18 @@ impl Lane {
             queue_pair.post_receive(RECEIVE, buffer)?;
         }
         let free = domain.create_buffers(sends as usize, SLOT)?;
-        let (header, send_slots, arrived) = (emit_source(source), free.len(), VecDeque::new());
-        Ok(Self { source, completions, queue_pair, id, header, free, send_slots, arrived })
+        Ok(Self {
+            is_roce: context.port(id.device_port()?)?.link_layer == LinkLayer::Ethernet,
+            header: emit_source(source),
+            send_slots: free.len(),
+            unchecked: Vec::new(),
+            arrived: VecDeque::new(),
+            source,
+            completions,
+            queue_pair,
+            id,
+            free,
+        })
     }
 
     pub fn qp_number(&self) -> u32 {
@@ -109,27 +133,39 @@ impl Lane {
 
     /// The oldest datagram's source and payload.
     pub fn front(&self) -> Option<(SocketAddr, &[u8])> {
-        self.arrived.front().and_then(|buffer| parse(buffer))
+        let Arrival { source, buffer, .. } = self.arrived.front()?;
+        Some((*source, parse_source(buffer.get(ROUTE_HEADER..)?)?.1))
     }
 
     pub fn pop_front(&mut self) -> Result<()> {
-        let Some(buffer) = self.arrived.pop_front() else { return Ok(()) };
-        Ok(self.queue_pair.post_receive(RECEIVE, buffer)?)
+        self.arrived.pop_front().map_or(Ok(()), |arrival| self.discard(arrival))
+    }
+
+    /// Lets the program read it.
+    pub fn admit(&mut self, arrival: Arrival) {
+        self.arrived.push_back(arrival);
+    }
+
+    pub fn discard(&self, arrival: Arrival) -> Result<()> {
+        Ok(self.queue_pair.post_receive(RECEIVE, arrival.buffer)?)
     }
 
     /// Acts on the completions that are there, and says whether there were any.
-    pub fn advance(&mut self, is_welcome: impl Fn(SocketAddr) -> bool) -> Result<bool> {
+    pub fn advance(&mut self) -> Result<bool> {
         let mut batch = Vec::new();
         let count = self.completions.poll_many(&mut batch, usize::MAX >> 1)?;
         for completion in batch {
             let (id, outcome) = (completion.id(), completion.result());
+            let qp_number = completion.source_qp_number();
             let Some(buffer) = completion.into_buffer() else { continue };
             if id == SEND {
                 self.free.push(buffer);
-            } else if outcome.is_ok() && parse(&buffer).is_some_and(|(from, _)| is_welcome(from)) {
-                self.arrived.push_back(buffer);
+            } else if outcome.is_ok()
+                && let Some(source) = self.source_of(&buffer)
+            {
+                self.unchecked.push(Arrival { source, qp_number, buffer });
             } else if outcome.is_ok() {
-                tracing::debug!("dropping a datagram that is malformed, or not from the peer");
+                tracing::debug!("dropping a datagram that is malformed, or names a false source");
                 self.queue_pair.post_receive(RECEIVE, buffer)?;
             }
             if let Err(error) = outcome {
@@ -138,10 +174,19 @@ impl Lane {
         }
         Ok(count > 0)
     }
-}
 
-fn parse(received: &[u8]) -> Option<(SocketAddr, &[u8])> {
-    parse_source(received.get(ROUTE_HEADER..)?)
+    fn source_of(&self, received: &[u8]) -> Option<SocketAddr> {
+        let (route, packet) = received.split_first_chunk()?;
+        let mut source = parse_source(packet)?.0;
+        // The header has no scope, and a link-local peer is on the lane's own link.
+        if let (SocketAddr::V6(source), SocketAddr::V6(own)) = (&mut source, self.source) {
+            source.set_scope_id(own.scope_id());
+        }
+        // All of 127.0.0.0/8 shares one GID.
+        let agrees =
+            |ip: IpAddr| ip == source.ip() || ip.is_loopback() && source.ip().is_loopback();
+        (!self.is_roce || agrees(parse_route_header(route)?.source)).then(|| canonical(source))
+    }
 }
 
 pub fn without_port(mut address: SocketAddr) -> SocketAddr {

@@ -16,12 +16,11 @@ use ferroce::cm::Event;
 use self::lane::Lane;
 use self::state::{Sent, State};
 use self::udp::{Udp, canonical};
-use super::service::{Enrolment, Handler, Line, Registry, Source, TURN};
+use super::service::{Enrolment, Handler, Line, Registry, Source};
 use super::wait::rearm;
 use super::{
     MOST_PAYLOAD, Readiness, Reading, Result, Settings, Waiters, Watch, block_on, failure, lock,
 };
-use crate::protocol::datagram::SLOT;
 
 /// The longest that a close waits for the device to send what it was given.
 const LINGER: Duration = Duration::from_secs(1);
@@ -158,6 +157,14 @@ impl Datagram {
         readiness.unwrap_or(Readiness::FAILED)
     }
 
+    /// A count that grows with each datagram. `watch` ends at the next change.
+    pub fn arrivals(&self, watch: &mut Watch<'_>) -> u64 {
+        let Ok(mut state) = self.state() else { return 0 };
+        // `readiness` reports a failure.
+        let _ = self.wait(&mut state, watch, |_| false);
+        state.arrivals
+    }
+
     fn state(&self) -> Result<MutexGuard<'_, State>> {
         if self.line.is_inherited() {
             return Err(failure!(EBADF, "the socket belongs to the parent process"));
@@ -166,7 +173,7 @@ impl Datagram {
     }
 
     fn advance(&self, state: &mut State) -> Result<()> {
-        if state.advance()? {
+        if state.advance(&self.shared.udp)? {
             self.shared.waiters.wake_all();
         }
         Ok(())
@@ -229,15 +236,8 @@ impl AsFd for Shared {
 
 impl Source for Shared {
     fn handle_input(&self, _: &mut Registry) {
-        let mut packet = [0; SLOT];
-        for _ in 0..TURN {
-            let Some((length, source)) = self.udp.receive(&mut packet) else { return };
-            let packet = packet.get(..length).unwrap_or_default();
-            if let Err(error) = lock(&self.state).handle_packet(&self.udp, source, packet) {
-                tracing::warn!("datagrams to {source} stay on UDP: {error}");
-            }
-            self.waiters.wake_all();
-        }
+        lock(&self.state).handle_udp(&self.udp);
+        self.waiters.wake_all();
     }
 }
 

@@ -2,20 +2,25 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ferroce::cm::{Event, EventChannel, EventKind, Id, PortSpace};
 use ferroce::verbs::Destination;
 
-use super::lane::{Lane, slots, without_port};
+use super::lane::{Arrival, Lane, slots, without_port};
 use super::udp::{Udp, canonical};
-use crate::protocol::datagram::{Introduction, QKEY};
+use crate::protocol::datagram::{Introduction, Purpose, QKEY, SLOT};
 use crate::raw::port::ip_address;
+use crate::raw::service::TURN;
 use crate::raw::{Result, Settings};
 
 /// Beyond this many, a peer is forgotten for each new one. It then takes an introduction again.
 const MOST_PEERS: usize = 4096;
 const RESOLUTION: Duration = Duration::from_secs(2);
+/// How often a sender asks whether the peer still has its queue pair.
+const ASKING: Duration = Duration::from_millis(250);
+/// How long an introduction is believed. Datagrams then go over UDP until the next.
+const BELIEF: Duration = Duration::from_secs(1);
 
 pub struct State {
     pub settings: Settings,
@@ -24,8 +29,12 @@ pub struct State {
     pub lanes: Vec<Lane>,
     /// The token for the ids that find paths.
     pub token: usize,
+    /// How many datagrams have been queued in all.
+    pub arrivals: u64,
     channel: EventChannel,
     peers: HashMap<SocketAddr, Peer>,
+    /// Whether a peer that is not known may have introduced itself.
+    has_forgotten: bool,
     over_udp: VecDeque<(SocketAddr, Vec<u8>)>,
     /// The lane that is read first.
     turn: usize,
@@ -34,12 +43,14 @@ pub struct State {
 struct Peer {
     lane: usize,
     way: Way,
+    /// Its queue pair, and when it last said so.
+    introduced: Option<(u32, Instant)>,
+    asked: Instant,
 }
 
 enum Way {
     Unknown,
-    /// With the number of the peer's queue pair.
-    Resolving(Id, u32),
+    Resolving(Id),
     /// With the largest payload that it carries.
     Known(Destination, usize),
 }
@@ -53,8 +64,20 @@ pub enum Sent {
 
 impl State {
     pub fn new(channel: EventChannel, settings: Settings) -> Self {
-        let (lanes, peers, over_udp) = Default::default();
-        Self { settings, connected: None, lanes, token: 0, channel, peers, over_udp, turn: 0 }
+        let (connected, lanes, token, arrivals) = Default::default();
+        let (peers, has_forgotten, over_udp, turn) = Default::default();
+        Self {
+            settings,
+            connected,
+            lanes,
+            token,
+            arrivals,
+            channel,
+            peers,
+            has_forgotten,
+            over_udp,
+            turn,
+        }
     }
 
     /// Makes sure that there is a lane to `address`.
@@ -63,34 +86,31 @@ impl State {
     }
 
     pub fn send(&mut self, udp: &Udp, payload: &[u8], address: SocketAddr) -> Result<Sent> {
-        let (peer, lane) = self.peer(udp, address)?;
-        if let Way::Known(destination, most) = &peer.way
+        let ((peer, lane), now) = (self.peer(udp, address)?, Instant::now());
+        if let (Way::Known(destination, most), Some((_, heard))) = (&peer.way, peer.introduced)
             && payload.len() <= *most
+            && now - heard < BELIEF
         {
+            if now - heard.max(peer.asked) >= ASKING {
+                peer.asked = now;
+                // If this is lost, the belief runs out.
+                let _ = introduce(udp, lane, Purpose::Question, &[], address);
+            }
             return Ok(if lane.send(payload, destination)? {
                 Sent::Gone
             } else {
                 Sent::LaneIsFull
             });
         }
-        let introduction = Introduction { qp_number: lane.qp_number(), is_answer: false };
-        let packet = introduction.emit(lane.source.ip(), payload);
-        Ok(if udp.send(&packet, address)? { Sent::Gone } else { Sent::UdpIsFull })
+        let has_gone = introduce(udp, lane, Purpose::Data, payload, address)?;
+        Ok(if has_gone { Sent::Gone } else { Sent::UdpIsFull })
     }
 
     /// The next datagram's source and payload.
     pub fn front(&self) -> Option<(SocketAddr, &[u8])> {
         match self.over_udp.front() {
             Some((source, payload)) => Some((*source, payload)),
-            None => {
-                let lane = &self.lanes[self.next_lane()?];
-                let (mut source, payload) = lane.front()?;
-                // The header has no scope, and a link-local peer is on the lane's own link.
-                if let (SocketAddr::V6(source), SocketAddr::V6(own)) = (&mut source, lane.source) {
-                    source.set_scope_id(own.scope_id());
-                }
-                Some((canonical(source), payload))
-            }
+            None => self.lanes[self.next_lane()?].front(),
         }
     }
 
@@ -105,40 +125,79 @@ impl State {
     }
 
     /// Acts on the lanes' completions, and says whether there were any.
-    pub fn advance(&mut self) -> Result<bool> {
-        let only = self.connected.map(|peer| (peer.ip(), peer.port()));
-        let is_welcome = |from: SocketAddr| only.is_none_or(|it| it == (from.ip(), from.port()));
-        self.lanes.iter_mut().try_fold(false, |any, lane| Ok(lane.advance(is_welcome)? | any))
+    pub fn advance(&mut self, udp: &Udp) -> Result<bool> {
+        let mut any = false;
+        for index in 0..self.lanes.len() {
+            any |= self.lanes[index].advance()?;
+            let arrivals = std::mem::take(&mut self.lanes[index].unchecked);
+            // A peer's first datagram may overtake its introduction.
+            if !arrivals.iter().all(|arrival| self.is_welcome(arrival)) {
+                self.handle_udp(udp);
+            }
+            for arrival in arrivals {
+                if self.is_welcome(&arrival) {
+                    self.arrivals += 1;
+                    self.lanes[index].admit(arrival);
+                } else {
+                    let Arrival { source, qp_number, .. } = arrival;
+                    tracing::debug!(
+                        "dropping a datagram: QP {qp_number:#x} may not send as {source}"
+                    );
+                    self.lanes[index].discard(arrival)?;
+                }
+            }
+        }
+        Ok(any)
     }
 
-    pub fn handle_packet(&mut self, udp: &Udp, source: SocketAddr, packet: &[u8]) -> Result<()> {
-        let Some((Introduction { qp_number, is_answer }, payload)) = Introduction::parse(packet)
+    /// Acts on what has come over UDP.
+    pub fn handle_udp(&mut self, udp: &Udp) {
+        let mut packet = [0; SLOT];
+        for _ in 0..TURN {
+            let Some((length, source)) = udp.receive(&mut packet) else { return };
+            let packet = packet.get(..length).unwrap_or_default();
+            if let Err(error) = self.handle_packet(udp, source, packet) {
+                tracing::warn!("datagrams to {source} stay on UDP: {error}");
+            }
+        }
+    }
+
+    /// Only the queue pair that the owner of a UDP port has named may send in that port's name.
+    fn is_welcome(&self, arrival: &Arrival) -> bool {
+        let introduced = self.peers.get(&arrival.source).and_then(|peer| peer.introduced);
+        self.connected.is_none_or(|peer| peer == arrival.source)
+            && introduced.map_or(self.has_forgotten, |(number, _)| number == arrival.qp_number)
+    }
+
+    fn handle_packet(&mut self, udp: &Udp, source: SocketAddr, packet: &[u8]) -> Result<()> {
+        let Some((Introduction { qp_number, purpose }, payload)) = Introduction::parse(packet)
         else {
             tracing::debug!("dropping a UDP packet from {source}, which is not an rsocket");
             return Ok(());
         };
-        if !is_answer {
+        if purpose == Purpose::Data {
             let Settings { receive_bytes, receive_requests, .. } = self.settings.rounded();
             if self.over_udp.len() < slots(receive_bytes, receive_requests) as usize {
                 self.over_udp.push_back((source, payload.to_vec()));
+                self.arrivals += 1;
             } else {
                 tracing::debug!("dropping a datagram from {source}: the socket is full");
             }
         }
         let (channel, token) = (self.channel.clone(), self.token);
         let (peer, lane) = self.peer(udp, source)?;
-        if !is_answer {
-            let answer = Introduction { qp_number: lane.qp_number(), is_answer: true };
-            udp.send(&answer.emit(lane.source.ip(), &[]), source)?;
+        peer.introduced = Some((qp_number, Instant::now()));
+        if purpose != Purpose::Answer {
+            introduce(udp, lane, Purpose::Answer, &[], source)?;
         }
         match &mut peer.way {
             Way::Known(destination, _) => destination.qp_number = qp_number,
-            Way::Resolving(_, number) => *number = qp_number,
+            Way::Resolving(_) => {}
             Way::Unknown => {
                 let id = channel.create_id(PortSpace::Udp)?;
                 id.set_token(token);
                 id.resolve_address(Some(without_port(lane.source).into()), source, RESOLUTION)?;
-                peer.way = Way::Resolving(id, qp_number);
+                peer.way = Way::Resolving(id);
             }
         }
         Ok(())
@@ -146,15 +205,16 @@ impl State {
 
     /// Takes a step in finding a path. After a failure, the next introduction starts again.
     pub fn handle_event(&mut self, event: Event) -> Result<()> {
-        let is_its =
-            |peer: &&mut Peer| matches!(&peer.way, Way::Resolving(id, _) if *id == event.id);
+        let is_its = |peer: &&mut Peer| matches!(&peer.way, Way::Resolving(id) if *id == event.id);
         let by_address = ip_address(event.id.peer_address()).map(canonical).ok();
         let peer = match by_address.filter(|address| self.peers.contains_key(address)) {
             Some(address) => self.peers.get_mut(&address).filter(is_its),
             None => self.peers.values_mut().find(is_its),
         };
         let Some(peer) = peer else { return Ok(()) };
-        let Way::Resolving(id, qp_number) = std::mem::replace(&mut peer.way, Way::Unknown) else {
+        let (Way::Resolving(id), Some((qp_number, _))) =
+            (std::mem::replace(&mut peer.way, Way::Unknown), peer.introduced)
+        else {
             return Ok(());
         };
         match event.into_result()? {
@@ -166,7 +226,7 @@ impl State {
             EventKind::AddressResolved => id.resolve_route(RESOLUTION)?,
             _ => {}
         }
-        peer.way = Way::Resolving(id, qp_number);
+        peer.way = Way::Resolving(id);
         Ok(())
     }
 
@@ -180,9 +240,11 @@ impl State {
             }
             if self.peers.len() >= MOST_PEERS {
                 self.peers.extract_if(|_, _| true).next();
+                self.has_forgotten = true;
             }
         }
-        let peer = self.peers.entry(address).or_insert(Peer { lane, way: Way::Unknown });
+        let new = || Peer { lane, way: Way::Unknown, introduced: None, asked: Instant::now() };
+        let peer = self.peers.entry(address).or_insert_with(new);
         let lane = &mut self.lanes[peer.lane];
         Ok((peer, lane))
     }
@@ -192,4 +254,16 @@ impl State {
         let mut order = (0..count).map(|step| (self.turn + step) % count);
         order.find(|&index| self.lanes[index].front().is_some())
     }
+}
+
+/// Returns false if the UDP socket has no room.
+fn introduce(
+    udp: &Udp,
+    lane: &Lane,
+    purpose: Purpose,
+    payload: &[u8],
+    to: SocketAddr,
+) -> Result<bool> {
+    let introduction = Introduction { qp_number: lane.qp_number(), purpose };
+    udp.send(&introduction.emit(lane.source.ip(), payload), to)
 }
