@@ -5,14 +5,14 @@
 //! - Write it as `#[unsafe(no_mangle)] extern "C" fn`. `link/exports.map` gives it its version.
 //! - Take pointers as `Option<&T>` or `Option<&mut T>`, and refuse null with [`call::Required`].
 //! - Wrap the body in the function of [`call`] that has its error convention.
-//! - Declare its structs with [`layout::c_structs`], which tests them against the system's headers.
+//! - Declare its structs with [`abi::c_structs`], which tests them against the system's headers.
 //!
 //! Every function's safety contract is that of its manual page.
 #![allow(non_camel_case_types)]
 
-mod abi;
+use ferroce_abi as abi;
+
 mod call;
-mod layout;
 mod private;
 mod rdmacm;
 mod rsocket;

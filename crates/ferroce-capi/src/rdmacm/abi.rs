@@ -5,10 +5,10 @@ use std::ffi::{c_char, c_int, c_void};
 use ferroce_types::cm::{ConnectionParameters, PathRecord};
 use libc::{sockaddr, sockaddr_storage};
 
+use crate::abi::c_structs;
 use crate::abi::{
     ibv_ah_attr, ibv_comp_channel, ibv_context, ibv_cq, ibv_gid, ibv_pd, ibv_qp, ibv_srq,
 };
-use crate::layout::c_structs;
 
 pub const AF_IB: c_int = 27;
 

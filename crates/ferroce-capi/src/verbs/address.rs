@@ -8,12 +8,11 @@ use ferroce_host::Host;
 use ferroce_types::{AddressVector, GlobalRoute, Result, error};
 use ferroce_wire::grh;
 
-use super::completion_queue::WITH_ROUTE_HEADER;
 use super::context::Context;
 use super::domain::Pd;
 use super::object::Object;
 use super::queries::device_with;
-use crate::abi::{ibv_ah, ibv_ah_attr, ibv_wc};
+use crate::abi::{WITH_ROUTE_HEADER, ibv_ah, ibv_ah_attr, ibv_wc};
 use crate::call::{self, Required};
 
 /// An `ibv_ah`.

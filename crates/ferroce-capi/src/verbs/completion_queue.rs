@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ferroce_engine::{CompletionChannel, CompletionQueue, CompletionQueueSetup};
 use ferroce_host::Host;
-use ferroce_types::{Completion, Result, Tag, ensure};
+use ferroce_types::{Completion, Result, ensure};
 
 use super::context::Context;
 use super::object::{Object, handle};
@@ -117,33 +117,4 @@ pub unsafe extern "C" fn ibv_poll_cq(cq: Option<&Cq>, most: c_int, mut next: *mu
 
 pub extern "C" fn ibv_req_notify_cq(cq: Option<&Cq>, solicited_only: c_int) -> c_int {
     call::fast_code(|| cq.required("cq")?.queue.arm(solicited_only != 0))
-}
-
-/// The bit of `wc_flags` that says that a route header came first.
-pub const WITH_ROUTE_HEADER: u32 = 1;
-
-impl From<&Completion> for ibv_wc {
-    #[inline]
-    fn from(completion: &Completion) -> Self {
-        const WITH_IMMEDIATE: u32 = 1 << 1;
-        const WITH_INVALIDATE: u32 = 1 << 3;
-        let (imm_data, tag) = match completion.tag {
-            Tag::None => (0, 0),
-            Tag::Immediate(data) => (data.to_be(), WITH_IMMEDIATE),
-            Tag::Invalidate(key) => (key, WITH_INVALIDATE),
-        };
-        Self {
-            wr_id: completion.id,
-            status: completion.status.raw(),
-            opcode: completion.opcode.raw(),
-            byte_len: completion.length,
-            imm_data,
-            qp_num: completion.qp_number,
-            src_qp: completion.source_qp,
-            wc_flags: tag | if completion.has_route_header { WITH_ROUTE_HEADER } else { 0 },
-            slid: completion.source_lid,
-            sl: completion.service_level,
-            ..Default::default()
-        }
-    }
 }

@@ -1,9 +1,9 @@
 //! Conversions from and to the kernel's structs, which rdma-core's own librdmacm imports. A program
 //! whose RPATH names that library still loads it, though ours answers its calls.
 
+use crate::abi::c_structs;
 use crate::abi::{ibv_ah_attr, ibv_gid, ibv_global_route, ibv_qp_attr, ibv_qp_cap};
 use crate::call::{self, Required};
-use crate::layout::c_structs;
 
 c_structs! {
     header "infiniband/sa.h", "rdma/ib_user_sa.h", "rdma/ib_user_verbs.h";

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use libc::{pthread_cond_t, pthread_mutex_t};
 
 use super::{ibv_comp_channel, ibv_context, ibv_qp};
-use crate::layout::c_structs;
+use crate::c_structs;
 
 /// A pointer to a function, or null.
 pub type Slot = *const c_void;

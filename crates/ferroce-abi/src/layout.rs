@@ -4,6 +4,7 @@
 ///
 /// `field = "path.in.c": type` names a field that C calls otherwise, such as a union's member.
 /// `Default` gives all zeros, so every field must allow that.
+#[macro_export]
 macro_rules! c_structs {
     (
         header $($header:literal),+;
@@ -42,14 +43,11 @@ macro_rules! c_structs {
         }
     };
 }
-pub(crate) use c_structs;
 
 /// A struct's name and size, with each field's name, offset and size.
-#[cfg(test)]
 type Layout<'a> = (&'a str, usize, &'a [(&'a str, usize, usize)]);
 
-/// Has the C compiler assert every size and offset.
-#[cfg(test)]
+/// Has the C compiler assert every size and offset. Only tests call this.
 pub fn check(headers: &[&str], layouts: &[Layout<'_>]) {
     use std::io::Write;
     use std::process::{Command, Stdio};

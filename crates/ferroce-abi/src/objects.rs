@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use libc::{pthread_cond_t, pthread_mutex_t};
 
 use super::{Slot, ibv_context_ops, ibv_device};
-use crate::layout::c_structs;
+use crate::c_structs;
 
 c_structs! {
     header "infiniband/verbs.h";

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 
 use super::{Slot, ibv_gid};
-use crate::layout::c_structs;
+use crate::c_structs;
 
 c_structs! {
     header "infiniband/verbs.h";

@@ -5,7 +5,12 @@ use std::ffi::{c_int, c_void};
 use ferroce_types::Sge;
 
 use super::{ibv_ah, ibv_mr, ibv_mw};
-use crate::layout::c_structs;
+use crate::c_structs;
+
+/// The bits of `wc_flags`.
+pub const WITH_ROUTE_HEADER: u32 = 1;
+pub const WITH_IMMEDIATE: u32 = 1 << 1;
+pub const WITH_INVALIDATE: u32 = 1 << 3;
 
 /// Where a send request goes. The opcode and the queue pair's type say which member is set.
 #[derive(Clone, Copy)]

@@ -1,11 +1,14 @@
 //! Conversions between C's attributes and ours.
 
 use ferroce_types::{
-    Access, AddressVector, Gid, GlobalRoute, MigrationState, Mtu, QpAttributes, QpCapacity, QpMask,
-    QpState, Result, error,
+    Access, AddressVector, Completion, CompletionOpcode, CompletionStatus, Gid, GlobalRoute,
+    MigrationState, Mtu, QpAttributes, QpCapacity, QpMask, QpState, Result, Tag, error,
 };
 
-use super::{ibv_ah_attr, ibv_gid, ibv_global_route, ibv_qp_attr, ibv_qp_cap};
+use super::{
+    WITH_IMMEDIATE, WITH_INVALIDATE, WITH_ROUTE_HEADER, ibv_ah_attr, ibv_gid, ibv_global_route,
+    ibv_qp_attr, ibv_qp_cap, ibv_wc,
+};
 
 impl From<Gid> for ibv_gid {
     fn from(gid: Gid) -> Self {
@@ -141,7 +144,7 @@ impl ibv_qp_attr {
             alternate_port: self.alt_port_num,
             alternate_timeout: self.alt_timeout,
             notify_drained: self.en_sqd_async_notify != 0,
-            draining: false,
+            draining: self.sq_draining != 0,
             initiator_depth: self.max_rd_atomic,
             responder_resources: self.max_dest_rd_atomic,
             min_rnr_timer: self.min_rnr_timer,
@@ -163,4 +166,58 @@ fn choice<T: Default>(
     }
     let name = || which.iter_names().next().map_or("", |(name, _)| name);
     convert(raw).ok_or_else(|| error!(EINVAL, "{raw} is not a valid {}", name()))
+}
+
+impl From<&Completion> for ibv_wc {
+    #[inline]
+    fn from(completion: &Completion) -> Self {
+        let (imm_data, tag) = match completion.tag {
+            Tag::None => (0, 0),
+            Tag::Immediate(data) => (data.to_be(), WITH_IMMEDIATE),
+            Tag::Invalidate(key) => (key, WITH_INVALIDATE),
+        };
+        Self {
+            wr_id: completion.id,
+            status: completion.status.raw(),
+            opcode: completion.opcode.raw(),
+            byte_len: completion.length,
+            imm_data,
+            qp_num: completion.qp_number,
+            src_qp: completion.source_qp,
+            wc_flags: tag | if completion.has_route_header { WITH_ROUTE_HEADER } else { 0 },
+            slid: completion.source_lid,
+            sl: completion.service_level,
+            ..Default::default()
+        }
+    }
+}
+
+impl From<&ibv_wc> for Completion {
+    /// A failed completion defines only its identifier, status and queue pair.
+    #[inline]
+    fn from(wc: &ibv_wc) -> Self {
+        let status = CompletionStatus::from_raw(wc.status).unwrap_or(CompletionStatus::General);
+        let bare = Self { id: wc.wr_id, status, qp_number: wc.qp_num, ..Self::default() };
+        if status != CompletionStatus::Success {
+            return bare;
+        }
+        let has = |flag| wc.wc_flags & flag != 0;
+        let tag = if has(WITH_IMMEDIATE) {
+            Tag::Immediate(u32::from_be(wc.imm_data))
+        } else if has(WITH_INVALIDATE) {
+            Tag::Invalidate(wc.imm_data)
+        } else {
+            Tag::None
+        };
+        Self {
+            opcode: CompletionOpcode::from_raw(wc.opcode).unwrap_or_default(),
+            length: wc.byte_len,
+            tag,
+            source_qp: wc.src_qp,
+            has_route_header: has(WITH_ROUTE_HEADER),
+            source_lid: wc.slid,
+            service_level: wc.sl,
+            ..bare
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use super::{Slot, ibv_comp_channel, ibv_cq, ibv_pd, ibv_srq, ibv_td, ibv_xrcd};
-use crate::layout::c_structs;
+use crate::c_structs;
 
 /// A GID, aligned as the C union is.
 #[derive(Clone, Copy, Default)]
