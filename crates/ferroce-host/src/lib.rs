@@ -27,7 +27,7 @@ pub use link::{HostLink, HostOutlet};
 pub use link_layer::{read_subnet, subnet_from_env};
 #[cfg(fuzzing)]
 pub use local::fuzz::ring as fuzz_ring;
-pub use logging::init_logging;
+pub use logging::{init_logging, is_own_log};
 pub use region::Region;
 pub use registry::{Layer, before_goodbye, engine, engine_on};
 pub use signal::EventSignal;

@@ -28,6 +28,11 @@ pub fn init_logging() {
     DONE.store(true, Ordering::Relaxed);
 }
 
+/// Whether `subscriber` is this log, which may be written at any moment.
+pub fn is_own_log(subscriber: &tracing::Dispatch) -> bool {
+    subscriber.is::<Log>()
+}
+
 fn level(setting: &str) -> Option<Level> {
     match setting.to_ascii_lowercase().as_str() {
         "" | "0" | "off" => None,

@@ -75,6 +75,7 @@ pub struct Injector(Arc<Engine<Host>>);
 impl Injector {
     /// Allows faults in the calling thread's network namespace, as `--allow-faults` does.
     pub fn new() -> Result<Self> {
+        crate::log::start();
         let engine = ferroce_host::engine()?;
         if !engine.allows_faults() {
             engine.set_faults(Faults::new().0);

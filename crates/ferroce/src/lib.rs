@@ -47,6 +47,7 @@ pub mod cm;
 mod endpoint;
 mod error;
 pub mod faults;
+mod log;
 mod macros;
 #[cfg(doctest)]
 mod misuse;

@@ -95,3 +95,16 @@ impl Timeout {
         (nanoseconds != Self::NONE).then(|| Duration::from_nanos(nanoseconds))
     }
 }
+
+/// A static of which a forked child gets a new one, since its parent's may be locked for good.
+pub struct PerProcess<T>([std::sync::OnceLock<T>; 16]);
+
+impl<T> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self([const { std::sync::OnceLock::new() }; _])
+    }
+
+    pub fn get_or_init(&self, make: impl FnOnce() -> T) -> &T {
+        self.0[ferroce_host::descriptor::fork_generation() as usize % 16].get_or_init(make)
+    }
+}

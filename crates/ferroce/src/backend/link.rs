@@ -52,6 +52,7 @@ impl Backend {
     /// A process has one such back end in each namespace, and its first use settles its link. After
     /// that, asking for another fails, and calls that name none get this one.
     pub fn software_on(link: &Link) -> Result<Self> {
+        crate::log::start();
         let engine = ferroce_host::engine_on(link.0.as_ref())
             .map_err(|error| Error::from(error).during("cannot start the software back end"))?;
         Ok(Self(Either::Software(software::Backend(engine))))

@@ -36,7 +36,7 @@ pub enum BackendKind {
 impl Backend {
     /// The software back end of the calling thread's network namespace.
     pub fn software() -> Result<Self> {
-        ferroce_host::init_logging();
+        crate::log::start();
         let backend = software::Backend::new()
             .map_err(|error| Error::from(error).during("cannot start the software back end"))?;
         Ok(Self(Either::Software(backend)))
@@ -44,7 +44,7 @@ impl Backend {
 
     /// The kernel back end. Fails with [`ErrorKind::NoDevice`] if that has no device.
     pub fn kernel() -> Result<Self> {
-        ferroce_host::init_logging();
+        crate::log::start();
         let backend = kernel::Backend::new().map_err(|error| {
             let error = Error::from(error).during("the kernel back end has no device");
             error.advise("or choose the software back end").with_kind(ErrorKind::NoDevice)

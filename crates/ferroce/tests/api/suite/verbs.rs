@@ -323,6 +323,10 @@ fn objects_are_dropped_in_any_order_with_requests_in_flight() {
             }
             let warnings = Arc::new(AtomicUsize::new(0));
             tracing::subscriber::with_default(Warnings(warnings.clone()), || drop(objects));
+            // An event keeps its subscriber until it has been emitted.
+            while Arc::strong_count(&warnings) > 1 {
+                std::thread::yield_now();
+            }
             assert_eq!(warnings.load(Relaxed), 0);
         }
         Ok(())
