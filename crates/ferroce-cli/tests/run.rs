@@ -1,10 +1,12 @@
 //! `ferroce run` and `ferroce env` as a launcher: no test here starts an engine.
 
 use std::fs::{self, Permissions};
+use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, SystemTime};
 
 /// A scratch folder that stands for the home folder and for the temporary one.
 struct Scratch(PathBuf);
@@ -31,7 +33,7 @@ impl Scratch {
     }
 
     fn library(&self) -> PathBuf {
-        text(&self.shell("printf %s $LD_PRELOAD").stdout).into()
+        text(&self.shell("printf %s $LD_LIBRARY_PATH/libibverbs.so.1").stdout).into()
     }
 }
 
@@ -75,7 +77,7 @@ fn flags_become_variables_and_the_programs_own_flags_are_left_alone() {
 }
 
 #[test]
-fn the_library_is_unpacked_once_and_mended_if_cut_short() {
+fn the_library_is_unpacked_once_and_mended_if_damaged() {
     let scratch = Scratch::new("once");
     let library = scratch.library();
     assert!(library.starts_with(scratch.0.join("home/.cache/ferroce")));
@@ -86,6 +88,49 @@ fn the_library_is_unpacked_once_and_mended_if_cut_short() {
     );
     fs::write(&library, "short").unwrap();
     assert_eq!(scratch.library().metadata().unwrap().len(), first.len());
+    // As a power cut may leave a file.
+    fs::write(&library, vec![0; first.len() as usize]).unwrap();
+    assert!(fs::read(scratch.library()).unwrap().starts_with(b"\x7fELF"));
+}
+
+#[test]
+fn old_builds_are_removed_unless_they_are_in_use() {
+    let scratch = Scratch::new("sweep");
+    let cache = scratch.0.join("home/.cache/ferroce");
+    let names = [0, 1, 2, 3, 4, 5].map(|days| (format!("{days:020}"), days));
+    for (name, days) in names.iter().chain([&("notes".to_owned(), 9)]) {
+        fs::create_dir_all(cache.join(name)).unwrap();
+        let mut copy = Command::new("install");
+        assert!(copy.arg("/bin/cat").arg(cache.join(name)).status().unwrap().success());
+        let time = SystemTime::now() - Duration::from_secs(days * 86400);
+        fs::File::open(cache.join(name)).unwrap().set_modified(time).unwrap();
+    }
+    let mut user = Command::new(cache.join(&names[5].0).join("cat"));
+    let mut user = user.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    user.stdin.as_ref().unwrap().write_all(b"x").unwrap();
+    user.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    assert!(scratch.library().starts_with(&cache));
+    user.wait().unwrap();
+    assert_eq!(
+        names.map(|(name, _)| cache.join(name).exists()),
+        [true, true, true, false, false, true]
+    );
+    assert!(cache.join("notes").exists());
+}
+
+#[test]
+fn a_limit_on_file_size_stays_and_never_kills_the_command() {
+    let scratch = Scratch::new("limit");
+    let under = |limit| {
+        let mut command = Command::new("prlimit");
+        command.args([limit, env!("CARGO_BIN_EXE_ferroce"), "run", "sh", "-c", "ulimit -f"]);
+        command.env_clear().env("HOME", scratch.0.join("home")).output().unwrap()
+    };
+    let refused = under("--fsize=1024:1024");
+    assert_eq!(refused.status.code(), Some(125));
+    assert!(text(&refused.stderr).contains("RLIMIT_FSIZE"));
+    assert_eq!(text(&under("--fsize=1024:").stdout), "2\n");
+    assert_eq!(text(&under("--fsize=0:0").stdout), "0\n");
 }
 
 #[test]

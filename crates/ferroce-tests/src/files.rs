@@ -48,7 +48,7 @@ pub fn ferroce_binary() -> &'static str {
     static BINARY: OnceLock<String> = OnceLock::new();
     BINARY.get_or_init(|| {
         if let Some(path) = env::var_os("FERROCE_TEST_BINARY") {
-            return stage(path);
+            return install(path);
         }
         let mut cargo = Command::new(env!("CARGO"));
         cargo.args(["build", "--quiet", "--package", "ferroce-cli"]).current_dir(repository());
@@ -65,8 +65,18 @@ pub fn ferroce_binary() -> &'static str {
         build(&mut cargo);
         let this = env::current_exe().unwrap();
         let profile = this.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap();
-        stage(profile.join("ferroce"))
+        install(profile.join("ferroce"))
     })
+}
+
+/// Stages the command with its library beside it, as the packages have it, so that no host has to
+/// unpack its own.
+fn install(command: impl AsRef<Path>) -> String {
+    let command = stage(command);
+    let libraries = Path::new(&command).ancestors().nth(2).unwrap().join("lib");
+    let script = r#"umask 022 && "$0" env"#;
+    build(Command::new("sh").args(["-c", script, &command]).env("XDG_CACHE_HOME", libraries));
+    command
 }
 
 /// Compiles `c/NAME.c`, or all of `c/NAME/*.c`, of this crate, and returns the program's path.

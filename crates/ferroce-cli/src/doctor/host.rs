@@ -2,21 +2,26 @@
 
 use std::io;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use ferroce::Backend;
+use ferroce::{Backend, Connection, Options};
 use ferroce_engine::{Device, Engine, Platform};
 use ferroce_host::Host;
 
 use super::Finding;
+use crate::backend::Outcome;
 use crate::library;
+use crate::peer::Spawned;
 
 /// The socket buffer that the largest congestion window needs, as the kernel reports it.
 const FULL_BUFFER: u32 = 4 << 20;
 const LARGEST_MTU: u32 = 4096;
+const PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) fn check(engine: &Engine<Host>) -> Vec<Finding> {
-    let mut findings = vec![library(), loopback(engine), single_copy(), processors()];
+    let mut findings = vec![library(), loopback(), single_copy(), processors()];
     findings.extend(wire(engine.platform()));
     let devices = engine.devices();
     findings.extend(devices.iter().filter(|it| !it.interface().loopback).map(|it| device(it)));
@@ -25,19 +30,43 @@ pub(super) fn check(engine: &Engine<Host>) -> Vec<Finding> {
 }
 
 fn library() -> Finding {
-    match library::unpack() {
-        Ok(folder) => Finding::fine("library", format_args!("unpacked in {}", folder.display())),
+    match load_library() {
+        Ok(folder) => Finding::fine("library", format_args!("loads from {}", folder.display())),
         Err(error) => {
             Finding::broken("library", error, "give it a folder of your own that may hold programs")
         }
     }
 }
 
-fn loopback(engine: &Engine<Host>) -> Finding {
-    if engine.devices().iter().any(|device| device.interface().loopback) {
-        return Finding::fine("loopback", "127.0.0.1 connects");
+fn load_library() -> Outcome<PathBuf> {
+    let mut command = Command::new(std::env::current_exe()?);
+    let output = command.arg("--version").envs(library::variables()?).output()?;
+    match String::from_utf8_lossy(&output.stderr).lines().next() {
+        Some(complaint) => Err(complaint.into()),
+        None => Ok(library::unpack()?),
     }
-    Finding::broken("loopback", "the loopback interface is down", "ip link set lo up")
+}
+
+fn loopback() -> Finding {
+    match echo_through_a_child() {
+        Ok(()) => Finding::fine("loopback", "a second process answers at 127.0.0.1"),
+        Err(error) => {
+            Finding::broken("loopback", error, "`ferroce ping --log debug` shows each step")
+        }
+    }
+}
+
+fn echo_through_a_child() -> Outcome {
+    let backend = Backend::software()?;
+    let server = Spawned::start("ping", &backend)?;
+    let options = Options::new().backend(backend).max_message(64);
+    let connection = Connection::connect_with(server.address, &options)?;
+    connection.set_receive_timeout(Some(PATIENCE));
+    connection.send(b"doctor")?;
+    match connection.receive()? {
+        Some(echo) if *echo == *b"doctor" => Ok(()),
+        _ => Err("a message to a second process did not come back".into()),
+    }
 }
 
 fn single_copy() -> Finding {
@@ -68,7 +97,8 @@ fn read_from_a_child() -> io::Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
     // SAFETY: the closure makes only system calls.
     unsafe { command.pre_exec(read_parent) };
-    command.arg("--version").stdout(Stdio::null()).status().map(drop)
+    let status = command.arg("--version").stdout(Stdio::null()).status()?;
+    status.success().then_some(()).ok_or_else(|| io::Error::other(status.to_string()))
 }
 
 fn processors() -> Finding {

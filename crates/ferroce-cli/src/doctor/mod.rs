@@ -2,16 +2,19 @@
 
 mod host;
 mod peer;
+mod program;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use crate::backend::{Outcome, conclude};
+use crate::peer::look_up;
 
 #[derive(clap::Args)]
 pub struct Doctor {
-    /// Also check the way to this HOST or HOST:PORT
-    address: Option<String>,
+    /// Also check the way to a HOST or HOST:PORT, or whether a PROGRAM gets RDMA
+    #[arg(value_name = "HOST|PROGRAM")]
+    subject: Option<String>,
 }
 
 /// What one check found.
@@ -51,8 +54,15 @@ impl Doctor {
     fn run(self) -> Outcome {
         let engine = ferroce_host::engine()?;
         let mut broken = print(&host::check(&engine))?;
-        if let Some(address) = &self.address {
-            broken += print(&peer::check(&engine, address)?)?;
+        if let Some(subject) = &self.subject {
+            let program = match subject.contains('/') {
+                true => Some(subject.into()),
+                false => program::find(subject).filter(|_| look_up(subject, 0).is_err()),
+            };
+            broken += print(&match program {
+                Some(path) => program::check(&path)?,
+                None => peer::check(&engine, subject)?,
+            })?;
         }
         if broken > 0 { Err(format!("{broken} of the checks failed").into()) } else { Ok(()) }
     }

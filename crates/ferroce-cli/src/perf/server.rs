@@ -1,4 +1,4 @@
-//! The side that answers. It serves one client at a time, so that no two disturb each other.
+//! The side that answers. Each client has a thread, so one that is stopped keeps no other out.
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -10,7 +10,7 @@ use super::plan::{GREETING, Plan, Test};
 use crate::backend::Outcome;
 use crate::peer::ORPHAN_LIFETIME;
 
-/// A client that says nothing for this long must not keep the next one out.
+/// A client that says nothing for this long between tests is given up.
 const PATIENCE: Duration = Duration::from_secs(30);
 const CONNECTIONS_END: Duration = Duration::from_millis(20);
 
@@ -26,11 +26,19 @@ pub fn serve(backend: &Backend, addresses: &[SocketAddr], spawned: bool) -> Outc
     let kind = backend.kind();
     writeln!(io::stdout(), "Listening at {address} on the {kind} back end. Ctrl-C stops it.")?;
     loop {
-        let control = listener.accept()?;
-        match serve_client(&control) {
-            Ok(()) => writeln!(io::stdout(), "{}: done", control.peer_address())?,
-            Err(error) => eprintln!("ferroce perf: {}: {error}", control.peer_address()),
+        match listener.accept() {
+            Ok(control) => drop(std::thread::Builder::new().spawn(move || report(&control))?),
+            Err(error) if error.kind() == ErrorKind::NoDevice => return Err(error.into()),
+            Err(error) => eprintln!("ferroce perf: {error}"),
         }
+    }
+}
+
+fn report(control: &Connection) -> io::Result<()> {
+    let client = control.peer_address();
+    match serve_client(control) {
+        Ok(()) => writeln!(io::stdout(), "{client}: done"),
+        Err(error) => writeln!(io::stderr(), "ferroce perf: {client}: {error}"),
     }
 }
 

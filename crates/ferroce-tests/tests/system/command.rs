@@ -41,7 +41,8 @@ fn every_debian_binary_links_with_no_loader_warning() {
             let systems = ["linux-gnu/libibverbs.so", "linux-gnu/librdmacm.so"];
             for line in text.lines().filter(|line| !is_open(line)) {
                 assert!(!complaints.iter().any(|word| line.contains(word)), "{path}: {line}");
-                assert!(!systems.iter().any(|word| line.contains(word)), "{path}: {line}");
+                let is_the_systems = systems.iter().any(|word| line.contains(word));
+                assert!(!is_the_systems || line.contains("/ferroce/"), "{path}: {line}");
             }
             assert!(text.contains("ferroce"), "{path}: {report}");
         }

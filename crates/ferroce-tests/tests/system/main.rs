@@ -12,6 +12,7 @@ mod infiniband;
 mod instruments;
 mod programs;
 mod rsockets;
+mod sandboxes;
 mod sockets;
 mod tools;
 mod wire;

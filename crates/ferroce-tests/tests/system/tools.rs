@@ -1,6 +1,8 @@
 //! `ferroce perf` and `doctor`, and the packages.
 
-use ferroce_tests::{Host, Linux, ferroce_binary, repository, reserve_cores, scratch_directory};
+use ferroce_tests::{
+    Host, Linux, Signal, ferroce_binary, repository, reserve_cores, scratch_directory, wait_until,
+};
 
 const TESTS: [&str; 5] = ["latency", "rate", "write", "read", "connect"];
 
@@ -27,6 +29,18 @@ fn perf_gives_json_between_hosts_and_serves_the_next_client_too() {
         assert_eq!(json.matches("\"operations_per_second\"").count(), tests.split(',').count());
         assert!(json.contains("\"bytes\": 3000") && json.contains("\"p999\""), "{json}");
     }
+}
+
+#[test]
+fn a_stopped_client_of_perf_keeps_no_other_out() {
+    let (_cores, host) = (reserve_cores(), Host::loopback_only());
+    let _listener = host.ferroce("perf --listen").serve();
+    let stopped = host.ferroce("perf 127.0.0.1 -t write -d 50").spawn();
+    wait_until("its test has begun", || {
+        host.ferroce("status").succeeds().stdout.matches(" RTS ").count() == 4
+    });
+    stopped.signal(Signal::STOP);
+    host.ferroce("perf 127.0.0.1 -t latency -d 0.01").succeeds();
 }
 
 #[test]

@@ -8,7 +8,7 @@ use ferroce_tests::{Host, c_program, repository};
 use super::first_device;
 
 fn library(host: &Host) -> String {
-    host.rdma("printenv LD_PRELOAD").succeeds().stdout.trim().to_owned()
+    format!("{}/libibverbs.so.1", host.rdma("printenv LD_LIBRARY_PATH").succeeds().stdout.trim())
 }
 
 /// Each exported name with its default version, which may be empty.
