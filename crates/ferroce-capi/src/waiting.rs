@@ -1,6 +1,7 @@
 //! Waits that behave as `read` on one of the kernel's event descriptors does: the thread can be
 //! cancelled, and a signal ends the wait unless its handler asks for a restart.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
@@ -13,8 +14,19 @@ use ferroce_types::{Errno, Result, ensure};
 use crate::call;
 
 unsafe extern "C-unwind" {
-    /// Cancellation unwinds out of it.
-    fn poll(descriptors: &mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int;
+    // Cancellation unwinds out of these. Unlike `poll`, the kernel restarts them after a handler
+    // that has `SA_RESTART`.
+    fn read(descriptor: c_int, count: &mut u64, size: usize) -> isize;
+    fn sem_wait(semaphore: *mut libc::sem_t) -> c_int;
+}
+
+thread_local! {
+    static HAS_TOKEN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether the sleep before this attempt took a token, of which the queue must be told.
+pub fn took_token() -> bool {
+    HAS_TOKEN.take()
 }
 
 /// Runs `attempt` until it gives something, sleeping on the descriptor that it gives otherwise.
@@ -22,25 +34,30 @@ unsafe extern "C-unwind" {
 /// Call it from an `extern "C-unwind"` function, outside [`call`]'s functions, with nothing to drop.
 pub fn until<T>(attempt: impl FnOnce() -> Result<Attempt<T>> + Copy) -> Result<T, Errno> {
     loop {
-        let fd = match call::run(attempt)? {
+        let failed = match call::run(attempt)? {
             Attempt::Done(value) => return Ok(value),
-            Attempt::SleepOn(descriptor) => descriptor,
+            // SAFETY: the count has that size.
+            Attempt::SleepOn(descriptor) => unsafe { read(descriptor, &mut 0, 8) < 0 },
+            // SAFETY: the semaphore is set up before it is used.
+            Attempt::SleepForEver => unsafe {
+                let mut never = mem::zeroed();
+                libc::sem_init(&mut never, 0, 0);
+                sem_wait(&mut never) < 0
+            },
         };
-        // SAFETY: it points to one entry.
-        if unsafe { poll(&mut libc::pollfd { fd, events: libc::POLLIN, revents: 0 }, 1, -1) } < 0 {
-            let errno = io::Error::last_os_error().raw_os_error().map_or(Errno::EIO, Errno);
-            if errno != Errno::EINTR || !handlers_restart() {
-                call::set_errno(errno);
-                return Err(errno);
-            }
+        if failed {
+            return Err(io::Error::last_os_error().raw_os_error().map_or(Errno::EIO, Errno));
         }
+        HAS_TOKEN.set(true);
     }
 }
 
 /// What came of looking for an event.
 pub enum Attempt<T> {
     Done(T),
+    /// A blocking eventfd, which the sleeper reads.
     SleepOn(c_int),
+    SleepForEver,
 }
 
 impl<T> Attempt<T> {
@@ -48,6 +65,7 @@ impl<T> Attempt<T> {
         match self {
             Self::Done(value) => Attempt::Done(convert(value)),
             Self::SleepOn(descriptor) => Attempt::SleepOn(descriptor),
+            Self::SleepForEver => Attempt::SleepForEver,
         }
     }
 }
@@ -55,6 +73,9 @@ impl<T> Attempt<T> {
 /// The queue's next event, if it has one or gets one within a short spin.
 pub fn look<T>(queue: &EventQueue<Host, T>) -> Result<Attempt<T>> {
     queue.engine().check_process()?;
+    if took_token() {
+        queue.took_token();
+    }
     if let Some(event) = queue.try_pop() {
         return Ok(Attempt::Done(event));
     }

@@ -1,4 +1,4 @@
-//! A queue of events behind a descriptor that is readable while it has any.
+//! A queue of events behind a descriptor that holds one token for each.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -19,7 +19,10 @@ pub struct EventQueue<P: Platform, T> {
 
 struct State<T> {
     events: VecDeque<T>,
-    raised: bool,
+    /// The tokens that were given out for `events`.
+    tokens: usize,
+    /// Tokens that sleepers have taken for events that other readers then got.
+    overtaken: usize,
     /// Readers that are about to look again. While there is one, raising the signal is wasted.
     spinning: u32,
 }
@@ -31,7 +34,7 @@ impl<P: Platform, T> EventQueue<P, T> {
             engine: Arc::clone(engine),
             signal: engine.platform().signal()?,
             occupied: false.into(),
-            state: Mutex::new(State { events: VecDeque::new(), raised: false, spinning: 0 }),
+            state: Mutex::new(State { events: VecDeque::new(), tokens: 0, overtaken: 0, spinning: 0 }),
         })
     }
 
@@ -43,6 +46,13 @@ impl<P: Platform, T> EventQueue<P, T> {
     /// What is raised while it has events.
     pub fn signal(&self) -> &P::Signal {
         &self.signal
+    }
+
+    /// Tells it that the caller took a token, by sleeping on the signal, and will now pop.
+    pub fn took_token(&self) {
+        let state = &mut *lock(&self.state);
+        let count = if state.overtaken > 0 { &mut state.overtaken } else { &mut state.tokens };
+        *count = count.saturating_sub(1);
     }
 
     /// Adds an event.
@@ -69,9 +79,7 @@ impl<P: Platform, T> EventQueue<P, T> {
 
     /// The oldest event, if there is one already.
     pub fn try_pop(&self) -> Option<T> {
-        self.occupied
-            .load(Ordering::Acquire)
-            .then(|| self.change(|state| state.events.pop_front()))?
+        self.occupied.load(Ordering::Acquire).then(|| self.change(|state| state.events.pop_front()))?
     }
 
     /// The oldest event. It waits for one, unless the descriptor is non-blocking: then `EAGAIN`.
@@ -136,14 +144,15 @@ impl<P: Platform, T> EventQueue<P, T> {
     fn change<R>(&self, change: impl FnOnce(&mut State<T>) -> R) -> R {
         let mut state = lock(&self.state);
         let result = change(&mut state);
-        let occupied = !state.events.is_empty();
-        self.occupied.store(occupied, Ordering::Release);
-        if occupied && !state.raised && state.spinning == 0 {
-            state.raised = true;
+        let events = state.events.len();
+        self.occupied.store(events > 0, Ordering::Release);
+        while state.tokens < events && state.spinning == 0 {
+            state.tokens += 1;
             self.signal.raise();
-        } else if !occupied && state.raised {
-            state.raised = false;
-            self.signal.lower();
+        }
+        while state.tokens > events {
+            state.tokens -= 1;
+            state.overtaken += usize::from(!self.signal.lower());
         }
         result
     }

@@ -95,15 +95,15 @@ pub struct PortPolicy {
     pub ipv6_only: bool,
 }
 
-/// A flag that a descriptor's readability shows.
+/// A semaphore whose descriptor is readable while it has a token.
 pub trait Signal: Send + Sync {
-    /// Sets it, and wakes waiters.
+    /// Adds a token, and wakes waiters.
     fn raise(&self);
-    /// Clears it.
-    fn lower(&self);
+    /// Takes a token, without waiting. Returns whether there was one.
+    fn lower(&self) -> bool;
     /// Whether the program has left the descriptor in blocking mode.
     fn is_blocking(&self) -> bool;
-    /// Sleeps until it is set or `timeout` passes. A signal handler may end that with `EINTR`.
+    /// Sleeps until it has a token or `timeout` passes. A signal handler may end that with `EINTR`.
     fn wait(&self, timeout: Option<Duration>) -> Result<()>;
 }
 

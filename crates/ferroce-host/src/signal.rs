@@ -12,13 +12,13 @@ use rustix::io::{Errno, ReadWriteFlags};
 
 use crate::descriptor::Descriptor;
 
-/// An eventfd that is readable while it is raised. The program chooses whether it blocks.
+/// A semaphore eventfd, readable while it has a token. The program chooses whether it blocks.
 #[derive(Debug)]
 pub struct EventSignal(Descriptor);
 
 impl EventSignal {
     pub(crate) fn new() -> Result<Self> {
-        Descriptor::open(|| rustix::event::eventfd(0, EventfdFlags::CLOEXEC))
+        Descriptor::open(|| rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE))
             .map(Self)
             .map_err(|error| Error::system("making an event descriptor", error))
     }
@@ -35,13 +35,15 @@ impl Signal for EventSignal {
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 
-    fn lower(&self) {
+    fn lower(&self) -> bool {
         // A sleeper may have read it already, so this must not block.
         let mut count = [0; 8];
         let buffers = &mut [IoSliceMut::new(&mut count)];
-        let read = rustix::io::preadv2(&self.0, buffers, u64::MAX, ReadWriteFlags::NOWAIT);
-        if !matches!(read, Ok(_) | Err(Errno::AGAIN)) && self.poll(Some(Duration::ZERO)) == Ok(1) {
-            let _ = rustix::io::read(&self.0, &mut count);
+        match rustix::io::preadv2(&self.0, buffers, u64::MAX, ReadWriteFlags::NOWAIT) {
+            Ok(_) => true,
+            Err(Errno::AGAIN) => false,
+            // Before Linux 5.8 an eventfd does not take the flag.
+            Err(_) => self.poll(Some(Duration::ZERO)) == Ok(1) && rustix::io::read(&self.0, &mut count).is_ok(),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use ferroce_engine::{Flow, Platform, Poller, PortPolicy, Signal};
@@ -62,25 +62,25 @@ impl Drop for Claim {
 
 /// A non-blocking descriptor.
 pub struct Flag {
-    raised: AtomicBool,
+    tokens: AtomicU32,
     woken: Arc<AtomicBool>,
 }
 
 impl Flag {
     /// Whether it is readable.
     pub fn is_raised(&self) -> bool {
-        self.raised.load(Relaxed)
+        self.tokens.load(Relaxed) > 0
     }
 }
 
 impl Signal for Flag {
     fn raise(&self) {
-        self.raised.store(true, Relaxed);
+        self.tokens.fetch_add(1, Relaxed);
         self.woken.store(true, Relaxed);
     }
 
-    fn lower(&self) {
-        self.raised.store(false, Relaxed);
+    fn lower(&self) -> bool {
+        self.tokens.fetch_update(Relaxed, Relaxed, |tokens| tokens.checked_sub(1)).is_ok()
     }
 
     fn is_blocking(&self) -> bool {
@@ -117,7 +117,7 @@ impl Platform for Sim {
     }
 
     fn signal(&self) -> Result<Flag> {
-        Ok(Flag { raised: false.into(), woken: Arc::clone(&self.woken) })
+        Ok(Flag { tokens: 0.into(), woken: Arc::clone(&self.woken) })
     }
 
     fn is_inherited(&self) -> bool {

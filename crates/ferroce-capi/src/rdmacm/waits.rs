@@ -32,9 +32,12 @@ fn next_event(
     let event = waiting::until(move || {
         let kept = AWAITED.try_with(Cell::take).ok().flatten().filter(|_| asked.get());
         let Some(channel) = kept.map_or_else(channel, |kept| Ok(Some(kept)))? else {
-            return Ok(Attempt::SleepOn(-1));
+            return Ok(Attempt::SleepForEver);
         };
         asked.set(true);
+        if waiting::took_token() {
+            channel.took_token();
+        }
         if let Some(event) = Event::next(&channel, Duration::ZERO)? {
             return Ok(Attempt::Done(event));
         }

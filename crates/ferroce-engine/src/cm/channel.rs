@@ -45,6 +45,11 @@ impl<P: Platform> Channel<P> {
         self.queue.signal()
     }
 
+    /// See [`EventQueue::took_token`].
+    pub fn took_token(&self) {
+        self.queue.took_token();
+    }
+
     /// Waits for the next event, unless the descriptor is non-blocking (`EAGAIN`).
     ///
     /// Reading an event acts on it: a response takes the id's queue pair to RTS and is answered.
