@@ -34,7 +34,12 @@ impl<P: Platform, T> EventQueue<P, T> {
             engine: Arc::clone(engine),
             signal: engine.platform().signal()?,
             occupied: false.into(),
-            state: Mutex::new(State { events: VecDeque::new(), tokens: 0, overtaken: 0, spinning: 0 }),
+            state: Mutex::new(State {
+                events: VecDeque::new(),
+                tokens: 0,
+                overtaken: 0,
+                spinning: 0,
+            }),
         })
     }
 
@@ -79,7 +84,9 @@ impl<P: Platform, T> EventQueue<P, T> {
 
     /// The oldest event, if there is one already.
     pub fn try_pop(&self) -> Option<T> {
-        self.occupied.load(Ordering::Acquire).then(|| self.change(|state| state.events.pop_front()))?
+        self.occupied
+            .load(Ordering::Acquire)
+            .then(|| self.change(|state| state.events.pop_front()))?
     }
 
     /// The oldest event. It waits for one, unless the descriptor is non-blocking: then `EAGAIN`.

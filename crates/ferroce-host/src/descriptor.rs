@@ -1,57 +1,94 @@
-//! Descriptors that a forked child does not keep.
+//! Descriptors that are ferroce's own, in a process that is not.
 //!
 //! A child that held its parent's sockets would keep the parent's ports claimed and hide its death
 //! from peers. So every descriptor is entered in a bitmap, which a fork handler closes in the child.
+//! The C library also uses the bitmap to spare them when a program closes all that it did not open.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
-use std::time::Duration;
 
-static GENERATION: AtomicU32 = AtomicU32::new(0);
-static REGISTERED: Chunk = Chunk::new();
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::OFlags;
+use rustix::time::Timespec;
+
+pub use crate::fork::generation as fork_generation;
+use crate::fork::{self, Birth};
+
+/// Ours start at the first of these that the limit allows. Programs count on getting the lowest
+/// numbers, and `dup2` onto them.
+const FIRST_NUMBERS: [RawFd; 2] = [384, 32];
+
+static OURS: Chunk = Chunk::new();
+/// Those of them that are [renewed](Descriptor::renew_in_children).
+static RENEWED: Chunk = Chunk::new();
+/// Spares the fork of a program that never uses RDMA any work.
+static ANY_OPENED: AtomicBool = AtomicBool::new(false);
 /// How many threads are inside `fork`.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 /// How many threads have a descriptor whose bit does not yet tell the truth.
 static CHANGES: AtomicU32 = AtomicU32::new(0);
 
-/// How many forks lie between this process and the one that made the first [`Descriptor`].
+/// Whether `number` is open as a [`Descriptor`].
 #[inline]
-pub fn fork_generation() -> u32 {
-    GENERATION.load(Relaxed)
+pub fn is_ours(number: RawFd) -> bool {
+    usize::try_from(number).is_ok_and(|number| OURS.has(number)) && !fork::is_unannounced_child()
+}
+
+/// All numbers that [are ours](is_ours), in order.
+pub fn ours() -> impl Iterator<Item = RawFd> {
+    (!fork::is_unannounced_child()).then(|| OURS.numbers()).into_iter().flatten()
 }
 
 /// An owned descriptor that is closed in a forked child. There, using it gives `EBADF`.
 #[derive(Debug)]
 pub struct Descriptor {
     raw: RawFd,
-    generation: u32,
+    birth: Birth,
+    is_renewed: AtomicBool,
 }
 
 impl Descriptor {
-    /// Owns what `open` returns. Unlike with `from`, another thread's fork cannot come in between.
+    /// Owns what `open` returns. No other thread's fork can come in between, so it must not block.
     pub fn open<E>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
-        install_handlers();
+        ANY_OPENED.store(true, Relaxed);
         let _change = Change::begin();
-        open().map(Self::from)
+        let raw = out_of_the_way(open()?).into_raw_fd();
+        OURS.set(raw, true);
+        Ok(Self { raw, birth: Birth::now(), is_renewed: false.into() })
+    }
+
+    /// Has each forked child find a semaphore eventfd of its own under the number.
+    pub fn renew_in_children(&self) {
+        let _change = Change::begin();
+        RENEWED.set(self.raw, true);
+        self.is_renewed.store(true, Relaxed);
     }
 
     /// Whether this is a forked child's copy, which is already closed.
     #[inline]
     pub fn is_inherited(&self) -> bool {
-        self.generation != fork_generation()
+        self.birth.is_inherited()
+            && !(self.is_renewed.load(Relaxed) && RENEWED.has(self.raw as usize))
     }
 }
 
+/// A fork that came before this has a copy, so prefer [`Descriptor::open`].
 impl From<OwnedFd> for Descriptor {
-    fn from(owned: OwnedFd) -> Self {
-        install_handlers();
-        let raw = owned.into_raw_fd();
-        let (word, bit) = REGISTERED.locate(raw as usize);
-        word.fetch_or(bit, SeqCst);
-        Self { raw, generation: fork_generation() }
+    fn from(file: OwnedFd) -> Self {
+        let Ok(descriptor) = Self::open(|| Ok::<_, std::convert::Infallible>(file));
+        descriptor
     }
+}
+
+fn out_of_the_way(low: OwnedFd) -> OwnedFd {
+    let fits_select = |file: &OwnedFd| file.as_raw_fd() < libc::FD_SETSIZE as RawFd;
+    let higher = FIRST_NUMBERS.into_iter().take_while(|first| low.as_raw_fd() < *first);
+    let mut copies = higher.filter_map(|first| rustix::io::fcntl_dupfd_cloexec(&low, first).ok());
+    let high = copies.find(fits_select);
+    high.unwrap_or(low)
 }
 
 impl AsRawFd for Descriptor {
@@ -72,15 +109,20 @@ impl AsFd for Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        if self.is_inherited() {
-            return;
+        if !self.is_inherited() {
+            let _change = Change::begin();
+            close(self.raw);
         }
-        let _change = Change::begin();
-        let (word, bit) = REGISTERED.locate(self.raw as usize);
-        word.fetch_and(!bit, SeqCst);
-        // SAFETY: we own the descriptor, and nothing uses it after this.
-        unsafe { rustix::io::close(self.raw) };
     }
+}
+
+fn close(raw: RawFd) {
+    OURS.set(raw, false);
+    if RENEWED.has(raw as usize) {
+        RENEWED.set(raw, false);
+    }
+    // SAFETY: it was ours, and nothing uses it after this.
+    unsafe { rustix::io::close(raw) };
 }
 
 /// One bit per descriptor number, in a list that only grows.
@@ -99,6 +141,35 @@ impl Chunk {
     fn next(&self) -> Option<&'static Self> {
         // SAFETY: the pointer is null, or comes from a box that is never freed.
         unsafe { self.next.load(Acquire).as_ref() }
+    }
+
+    fn all(&'static self) -> impl Iterator<Item = &'static Self> {
+        std::iter::successors(Some(self), |chunk| chunk.next())
+    }
+
+    fn has(&'static self, number: usize) -> bool {
+        let word = |chunk: &Self| chunk.words[number % Self::BITS / 64].load(SeqCst);
+        self.all()
+            .nth(number / Self::BITS)
+            .is_some_and(|chunk| word(chunk) >> (number % 64) & 1 == 1)
+    }
+
+    fn numbers(&'static self) -> impl Iterator<Item = RawFd> {
+        self.all().flat_map(|chunk| &chunk.words).enumerate().flat_map(|(index, word)| {
+            let sets = std::iter::successors(Some(word.load(SeqCst)), |bits| {
+                Some(bits & bits.wrapping_sub(1))
+            });
+            sets.take_while(|bits| *bits != 0)
+                .map(move |bits| index as RawFd * 64 + bits.trailing_zeros() as RawFd)
+        })
+    }
+
+    fn set(&'static self, number: RawFd, value: bool) {
+        let (word, bit) = self.locate(number as usize);
+        match value {
+            true => word.fetch_or(bit, SeqCst),
+            false => word.fetch_and(!bit, SeqCst),
+        };
     }
 
     fn locate(&'static self, mut number: usize) -> (&'static AtomicU64, u64) {
@@ -126,10 +197,11 @@ struct Change;
 
 impl Change {
     fn begin() -> Self {
+        let mut patience = Patience::new();
         CHANGES.fetch_add(1, SeqCst);
-        if FORKS.load(SeqCst) != 0 {
+        while FORKS.load(SeqCst) != 0 && patience.0 > 0 {
             CHANGES.fetch_sub(1, SeqCst);
-            wait_for_zero(&FORKS);
+            patience.wait_for_zero(&FORKS);
             CHANGES.fetch_add(1, SeqCst);
         }
         Self
@@ -142,91 +214,119 @@ impl Drop for Change {
     }
 }
 
-/// Gives up after a while: the program's own fork handlers may wait for a lock that our caller
-/// holds, and a descriptor left in a child is better than a deadlock.
-fn wait_for_zero(count: &AtomicU32) {
-    for _ in 0..1000 {
-        if count.load(SeqCst) == 0 {
-            return;
+/// Naps that add up to more than any fork takes. They run out only where the wait would never end:
+/// a signal handler forks in the middle of a change, or the fork needs a lock that our caller has.
+struct Patience(u32);
+
+impl Patience {
+    const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000 };
+
+    fn new() -> Self {
+        Self(50_000)
+    }
+
+    fn wait_for_zero(&mut self, count: &AtomicU32) {
+        while count.load(SeqCst) != 0 && self.0 > 0 {
+            self.0 -= 1;
+            // Unlike the C library's, this is no cancellation point.
+            let _ = rustix::thread::nanosleep(&Self::NAP);
         }
-        std::thread::sleep(Duration::from_micros(50));
     }
 }
 
-fn install_handlers() {
-    static INSTALLED: AtomicBool = AtomicBool::new(false);
-    if INSTALLED.load(Relaxed) || INSTALLED.swap(true, Relaxed) {
-        return;
-    }
-    // SAFETY: the handlers use only atomics and async-signal-safe calls.
-    if unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) } != 0 {
-        tracing::warn!("no memory for fork handlers: a child will keep this process's ports");
-        INSTALLED.store(false, Relaxed);
-    }
-}
-
-extern "C" fn before_fork() {
+pub(crate) extern "C" fn before_fork() {
     FORKS.fetch_add(1, SeqCst);
-    wait_for_zero(&CHANGES);
+    Patience::new().wait_for_zero(&CHANGES);
 }
 
-extern "C" fn in_parent() {
+pub(crate) extern "C" fn after_fork_in_parent() {
     FORKS.fetch_sub(1, SeqCst);
 }
 
-extern "C" fn in_child() {
-    GENERATION.fetch_add(1, Relaxed);
+pub(crate) fn after_fork_in_child() {
     FORKS.store(0, Relaxed);
     CHANGES.store(0, Relaxed);
-    let chunks = std::iter::successors(Some(&REGISTERED), |chunk| chunk.next());
-    for (index, word) in chunks.flat_map(|chunk| &chunk.words).enumerate() {
-        let mut bits = word.swap(0, Relaxed);
-        while bits != 0 {
-            // SAFETY: its owner is now of an older generation, so never uses or closes it.
-            unsafe { libc::close((index * 64) as RawFd + bits.trailing_zeros() as RawFd) };
-            bits &= bits - 1;
-        }
+    if ANY_OPENED.load(Relaxed) {
+        OURS.numbers().filter(|raw| !RENEWED.has(*raw as usize)).for_each(close);
+        RENEWED.numbers().filter(|raw| renew(*raw).is_err()).for_each(close);
     }
+}
+
+fn renew(raw: RawFd) -> rustix::io::Result<()> {
+    // SAFETY: it is ours, and open.
+    let old = unsafe { BorrowedFd::borrow_raw(raw) };
+    let mut flags = EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE;
+    flags.set(EventfdFlags::NONBLOCK, rustix::fs::fcntl_getfl(old)?.contains(OFlags::NONBLOCK));
+    replace(old, eventfd(0, flags)?.as_fd())
+}
+
+/// Makes one of our numbers stand for the same file as `with`.
+pub fn replace(number: BorrowedFd<'_>, with: BorrowedFd<'_>) -> rustix::io::Result<()> {
+    // SAFETY: the number stays open, and is never dropped here.
+    let mut number = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(number.as_raw_fd()) });
+    rustix::io::dup3(with, &mut number, rustix::io::DupFlags::CLOEXEC)
 }
 
 #[cfg(test)]
 mod tests {
-    use rustix::event::{EventfdFlags, eventfd};
-    use rustix::io::{Errno, fcntl_getfd};
-    use rustix::process::{Pid, WaitOptions, waitpid};
+    use rustix::io::{Errno, fcntl_getfd, read, write};
 
     use super::*;
+    use crate::fork::tests::in_child;
+
+    fn open() -> Descriptor {
+        Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)).unwrap()
+    }
 
     #[test]
     fn a_child_closes_descriptors_and_spares_their_reused_numbers() {
-        let own = eventfd(0, EventfdFlags::CLOEXEC).unwrap();
-        let descriptor = Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC)).unwrap();
-        let (raw, generation) = (descriptor.as_raw_fd(), fork_generation());
-        // SAFETY: the child makes only async-signal-safe calls, on its own descriptor table.
-        let child = unsafe {
-            let child = libc::fork();
-            if child == 0 {
-                let closed = libc::fcntl(raw, libc::F_GETFD) == -1;
-                libc::dup2(own.as_raw_fd(), raw);
-                let inert = fcntl_getfd(&descriptor) == Err(Errno::BADF);
-                drop(descriptor);
-                let spared = libc::fcntl(raw, libc::F_GETFD) != -1;
-                libc::_exit(i32::from(
-                    !(closed && inert && spared && fork_generation() > generation),
-                ));
-            }
-            child
-        };
-        let (_, status) = waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap().unwrap();
-        assert_eq!(status.exit_status(), Some(0));
+        let (own, descriptor) = (eventfd(0, EventfdFlags::CLOEXEC).unwrap(), open());
+        let raw = descriptor.as_raw_fd();
+        assert!(is_ours(raw) && ours().any(|it| it == raw) && !is_ours(own.as_raw_fd()));
+        // SAFETY: the calls are on the child's own descriptor table, and its own copy of the value.
+        assert!(in_child(|| unsafe {
+            let closed = libc::fcntl(raw, libc::F_GETFD) == -1;
+            libc::dup2(own.as_raw_fd(), raw);
+            let inert = fcntl_getfd(&descriptor) == Err(Errno::BADF);
+            drop(ptr::read(&descriptor));
+            closed && inert && libc::fcntl(raw, libc::F_GETFD) != -1
+        }));
         assert!(fcntl_getfd(&descriptor).is_ok());
+    }
+
+    #[test]
+    fn a_renewed_descriptor_is_another_file_in_a_child() {
+        let descriptor = open();
+        descriptor.renew_in_children();
+        write(&descriptor, &1_u64.to_ne_bytes()).unwrap();
+        assert!(in_child(|| read(&descriptor, &mut [0; 8]) == Err(Errno::AGAIN)));
+        assert_eq!(read(&descriptor, &mut [0; 8]), Ok(8));
+    }
+
+    #[test]
+    fn a_fork_waits_for_a_slow_change() {
+        static FINISHED: AtomicBool = AtomicBool::new(false);
+        let (sender, opened) = std::sync::mpsc::channel();
+        let slow = std::thread::spawn(move || {
+            Descriptor::open(|| {
+                let file = eventfd(0, EventfdFlags::CLOEXEC);
+                sender.send(()).unwrap();
+                std::thread::sleep(std::time::Duration::from_millis(300));
+                FINISHED.store(true, SeqCst);
+                file
+            })
+        });
+        opened.recv().unwrap();
+        assert!(in_child(|| FINISHED.load(SeqCst)));
+        slow.join().unwrap().unwrap();
     }
 
     #[test]
     fn the_bitmap_grows_for_high_numbers() {
         static BITMAP: Chunk = Chunk::new();
-        let (word, bit) = BITMAP.locate(2 * Chunk::BITS + 65);
-        assert!(ptr::eq(word, &BITMAP.next().unwrap().next().unwrap().words[1]));
-        assert_eq!(bit, 2);
+        let numbers = [0, 63, 64, 2 * Chunk::BITS as RawFd + 65];
+        numbers.iter().for_each(|number| BITMAP.set(*number, true));
+        assert!(BITMAP.numbers().eq(numbers));
+        assert!(BITMAP.has(2 * Chunk::BITS + 65) && !BITMAP.has(65) && !BITMAP.has(usize::MAX));
     }
 }

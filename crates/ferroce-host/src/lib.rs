@@ -4,6 +4,7 @@
 
 pub mod descriptor;
 pub mod directory;
+pub mod fork;
 mod host;
 pub mod instruments;
 mod link;

@@ -118,11 +118,11 @@ fn current_handle() -> Result<Option<Descriptor>> {
     }
     let socket = socket(AddressFamily::UNIX, SocketType::DGRAM, None)?;
     // SAFETY: the request takes no argument, and returns a new close-on-exec descriptor.
-    let handle = unsafe {
+    let handle = Descriptor::open(|| unsafe {
         let raw = libc::ioctl(socket.as_raw_fd(), SIOCGSKNS);
-        (raw >= 0).then(|| OwnedFd::from_raw_fd(raw))
-    };
-    Ok(handle.map(Descriptor::from))
+        (raw >= 0).then(|| OwnedFd::from_raw_fd(raw)).ok_or(())
+    });
+    Ok(handle.ok())
 }
 
 #[cfg(test)]

@@ -56,14 +56,31 @@ impl Region {
 
     /// The start of a range that lies within it.
     #[inline]
-    pub(crate) fn locate(&self, offset: u64, length: usize) -> Result<*mut u8, Fault> {
+    fn locate(&self, offset: u64, length: usize) -> Result<*mut u8, Fault> {
         let offset = usize::try_from(offset).map_err(|_| Fault::Local)?;
         let fits = self.length.checked_sub(offset).is_some_and(|rest| length <= rest);
         if fits { Ok(self.as_ptr().wrapping_add(offset)) } else { Err(Fault::Local) }
     }
 
-    pub(crate) fn is_on_demand(&self) -> bool {
-        self.on_demand
+    /// An address at which another process can read a range, until its key is forgotten.
+    #[inline]
+    pub(crate) fn lend(&self, offset: u64, length: usize) -> Result<u64, Fault> {
+        let address = self.locate(offset, length)?.addr();
+        if self.on_demand {
+            mapping::check(address, length, false).map_err(|_| Fault::Local)?;
+        }
+        Ok(address as u64)
+    }
+
+    /// Has `pull` write a range, through a system call, at the address that it is given.
+    #[inline]
+    pub(crate) fn fill<E>(
+        &self,
+        offset: u64,
+        length: usize,
+        pull: impl FnOnce(*mut u8) -> Result<(), E>,
+    ) -> Result<Result<(), E>, Fault> {
+        Ok(pull(self.locate(offset, length)?))
     }
 
     /// Copies bytes out.

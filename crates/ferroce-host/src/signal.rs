@@ -18,9 +18,11 @@ pub struct EventSignal(Descriptor);
 
 impl EventSignal {
     pub(crate) fn new() -> Result<Self> {
-        Descriptor::open(|| rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE))
-            .map(Self)
-            .map_err(|error| Error::system("making an event descriptor", error))
+        Descriptor::open(|| {
+            rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE)
+        })
+        .map(Self)
+        .map_err(|error| Error::system("making an event descriptor", error))
     }
 
     fn poll(&self, timeout: Option<Duration>) -> rustix::io::Result<usize> {
@@ -43,7 +45,10 @@ impl Signal for EventSignal {
             Ok(_) => true,
             Err(Errno::AGAIN) => false,
             // Before Linux 5.8 an eventfd does not take the flag.
-            Err(_) => self.poll(Some(Duration::ZERO)) == Ok(1) && rustix::io::read(&self.0, &mut count).is_ok(),
+            Err(_) => {
+                self.poll(Some(Duration::ZERO)) == Ok(1)
+                    && rustix::io::read(&self.0, &mut count).is_ok()
+            }
         }
     }
 

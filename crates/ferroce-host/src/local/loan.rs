@@ -48,7 +48,6 @@ impl Loan<'_> {
     /// Pulls `length` bytes from its byte `start` on, to `at` in `region`.
     pub fn copy_to(&self, start: u32, length: u32, region: &Region, at: u64) -> Result<(), Fault> {
         let (start, length) = (start as usize, length as usize);
-        let into = region.locate(at, length)?;
         let body = length.saturating_sub(TAIL);
         // The tail is stored only once all is known to be well.
         let tail = &mut [0; TAIL][..length - body];
@@ -61,10 +60,11 @@ impl Loan<'_> {
         }
         self.rings.set_pulling(true);
         // SAFETY: the range is within the region.
-        let pulled = unsafe { porter::pull(&source, start..start + body, into, tail) };
+        let pull = |into| unsafe { porter::pull(&source, start..start + body, into, tail) };
+        let pulled = region.fill(at, body, pull);
         self.rings.set_pulling(false);
         fence(Ordering::SeqCst);
-        match pulled {
+        match pulled? {
             Err(Failure::Lender) => {
                 tracing::info!("process {} can no longer be read", self.process);
                 self.rings.set_borrows(false);

@@ -311,11 +311,7 @@ impl<'a> LocalOutlet<'a> {
             let Piece::Memory { memory, offset, length, key } = piece else {
                 return Err(Fault::Local);
             };
-            let address = memory.locate(offset, length as usize)?.addr();
-            if memory.is_on_demand() {
-                crate::mapping::check(address, length as usize, false).map_err(|_| Fault::Local)?;
-            }
-            put(loan::size(pieces), address as u64);
+            put(loan::size(pieces), memory.lend(offset, length as usize)?);
             put(loan::size(pieces) + 8, length.into());
             pieces += 1;
             lent.push_back(Lent { position, description, source_qp, key });
