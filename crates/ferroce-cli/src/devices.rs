@@ -36,7 +36,12 @@ impl Devices {
             let all = json!({ "backend": backend.kind().to_string(), "devices": devices });
             return Ok(writeln!(out, "{all:#}")?);
         }
-        Ok(print_table(out, backend.kind(), &devices)?)
+        print_table(out, backend.kind(), &devices)?;
+        let hidden = crate::offer::hidden();
+        if backend.kind() == BackendKind::Software && !hidden.is_empty() {
+            writeln!(out, "\nOffered only with --devices: {}", hidden.join(", "))?;
+        }
+        Ok(())
     }
 }
 

@@ -9,6 +9,7 @@ mod inject;
 mod instruments;
 mod library;
 mod manual;
+mod offer;
 mod peer;
 mod perf;
 mod ping;
@@ -60,7 +61,7 @@ fn main() -> ExitCode {
     let Arguments { command, settings } = Arguments::parse();
     // SAFETY: no other thread exists yet.
     unsafe { settings.export() };
-    if let Err(error) = ferroce::Link::from_env() {
+    if let Err(error) = ferroce::Link::from_env().map_err(Into::into).and_then(|_| offer::check()) {
         eprintln!("ferroce: {error}");
         return if matches!(command, Command::Run(_)) {
             run::OWN_FAILURE.into()

@@ -65,17 +65,17 @@ impl Drop for Spawned {
 
 /// Loopback, except that the kernel connects only through a device's own address.
 fn own_address(backend: &Backend) -> Outcome<IpAddr> {
+    if backend.kind() == BackendKind::Software {
+        let is_up = ferroce_host::engine()?.all_devices().iter().any(|device| device.is_loopback());
+        let advice = "the loopback interface is down: `ip link set lo up` brings it up";
+        return if is_up { Ok(Ipv4Addr::LOCALHOST.into()) } else { Err(advice.into()) };
+    }
     let mut addresses = Vec::new();
     for device in backend.devices()? {
         let active =
             ports(&device)?.into_iter().filter(|(_, port)| port.state == PortState::Active);
         let gids = active.flat_map(|(_, port)| port.gids).filter(|it| it.kind == GidKind::RoceV2);
         addresses.extend(gids.map(|entry| entry.gid.to_ip()));
-    }
-    if backend.kind() == BackendKind::Software {
-        let loopback = Ipv4Addr::LOCALHOST.into();
-        let advice = "the loopback interface is down: `ip link set lo up` brings it up";
-        return if addresses.contains(&loopback) { Ok(loopback) } else { Err(advice.into()) };
     }
     addresses.retain(|address| !matches!(address, IpAddr::V6(it) if it.is_unicast_link_local()));
     let advice = "no active RoCE port has an address: start a server with `--listen`, and give the \

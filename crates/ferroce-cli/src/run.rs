@@ -36,6 +36,7 @@ impl Run {
                 return OWN_FAILURE.into();
             }
         };
+        crate::offer::point_out_hidden(&self.command);
         let program = &self.command[0];
         let error = Command::new(program).args(&self.command[1..]).envs(variables).exec();
         if error.kind() == ErrorKind::NotFound {

@@ -5,6 +5,7 @@ use std::path::{self, PathBuf};
 
 const LINK: &str = "FERROCE_LINK";
 const SUBNET: &str = "FERROCE_SUBNET";
+const DEVICES: &str = "FERROCE_DEVICES";
 const LOG: &str = "FERROCE_LOG";
 const UDP_PORT: &str = "FERROCE_UDP_PORT";
 
@@ -18,6 +19,10 @@ pub struct Settings {
     #[arg(long, global = true, value_name = "N", env = UDP_PORT)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     pub udp_port: Option<u16>,
+    /// The interfaces or devices to offer, with commas, or `all`; by default those that lead to
+    /// other hosts [env: FERROCE_DEVICES]
+    #[arg(long, global = true, value_name = "LIST")]
+    devices: Option<String>,
     /// The link layer that the ports report; by default `roce` [env: FERROCE_LINK]
     #[arg(long, global = true, value_name = "LAYER", value_parser = ["roce", "infiniband"])]
     link: Option<String>,
@@ -34,6 +39,7 @@ impl Settings {
         [
             (LOG, self.log.clone()),
             (UDP_PORT, self.udp_port.map(|port| port.to_string())),
+            (DEVICES, self.devices.clone()),
             (LINK, self.link.clone()),
         ]
         .into_iter()

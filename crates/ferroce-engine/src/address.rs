@@ -1,6 +1,6 @@
 //! From an address vector to a link: address handles, and the paths of connected queue pairs.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use ferroce_types::{AddressVector, Gid, GlobalRoute, Result, bail, ensure, limits};
@@ -8,7 +8,9 @@ use ferroce_wire::Header;
 
 use crate::blocks::block_of;
 use crate::lifetime::Lifetime;
-use crate::{Device, DropCause, Engine, Flow, Origin, Parcel, Platform, ProtectionDomain, lid};
+use crate::{
+    Device, DropCause, Engine, Flow, Origin, Parcel, Platform, ProtectionDomain, lid, multicast,
+};
 
 /// Where an address vector leads.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +33,7 @@ pub struct AddressHandle<P: Platform> {
     domain: Arc<ProtectionDomain<P>>,
     vector: AddressVector,
     destination: Destination,
+    outbound: Flow,
     most_bytes: usize,
     lifetime: Lifetime,
 }
@@ -45,7 +48,9 @@ impl<P: Platform> ProtectionDomain<P> {
         let context = self.context();
         let counted = context.address_handles.take(limits::ADDRESS_HANDLES, "address handles")?;
         let destination = self.engine().resolve(context.device(), vector)?;
+        let mut outbound = destination.flow;
         if destination.reach == Reach::OtherHost {
+            outbound = self.engine().outbound(&outbound);
             self.engine().platform().open_wire()?;
         }
         retained.keep();
@@ -54,6 +59,7 @@ impl<P: Platform> ProtectionDomain<P> {
             domain: Arc::clone(self),
             vector: *vector,
             destination,
+            outbound,
             most_bytes: context.device().port().active_mtu.bytes() as usize,
             lifetime: Lifetime::default(),
         }))
@@ -85,11 +91,15 @@ impl<P: Platform> AddressHandle<P> {
         if payload.len() > self.most_bytes {
             return engine.drops().count(DropCause::TooLong);
         }
+        let on_subnet = self.destination.reach == Reach::Group && engine.subnet().is_some();
+        let group = self.vector.global.filter(|_| on_subnet);
+        let tagged = group.map(|route| multicast::tagged(header, route.destination));
+        let header = tagged.as_ref().unwrap_or(header);
         let parcel =
             Parcel { header, flow: &self.destination.flow, payload, origin: Origin::Local };
         engine.record(&parcel);
         match self.destination.reach {
-            Reach::OtherHost => engine.send_on_wire(&parcel),
+            Reach::OtherHost => engine.send_on_wire(&parcel, &self.outbound),
             Reach::Nowhere => engine.drops().count(DropCause::Unreachable),
             Reach::Group => engine.send_to_group(&parcel),
             Reach::ThisHost => match engine.block_link(block_of(header.destination_qp)) {
@@ -115,11 +125,16 @@ impl<P: Platform> Engine<P> {
         // Adapters refuse a bare LID on RoCE, but many programs default to one.
         let route = match vector.global {
             Some(route) => route,
-            None => match lid::locate(device, &self.devices(), vector.destination_lid)? {
+            None => match lid::locate(device, &self.all_devices(), vector.destination_lid)? {
                 Some(peer) => GlobalRoute { destination: peer, ..GlobalRoute::default() },
                 None => return Ok(this_host(device)),
             },
         };
+
+        // Every device reaches the loopback addresses, though only one has their GIDs.
+        if route.destination.to_ip().is_loopback() && !device.interface().loopback {
+            return Ok(this_host(device));
+        }
 
         let index = route.source_index;
         ensure!(usize::from(index) < limits::GID_TABLE, EINVAL, "{name} has no GID index {index}");
@@ -144,12 +159,10 @@ impl<P: Platform> Engine<P> {
             EINVAL,
             "GID index {index} of {name} is {source}, which cannot reach {destination}"
         );
-        let scoped = matches!(destination, IpAddr::V6(address) if address.is_unicast_link_local());
-        if if scoped { device.has_address(destination) } else { self.is_local(destination) } {
+        if self.is_local_to(device, destination) {
             return Ok(Destination { flow, reach: Reach::ThisHost });
         }
-        let scope = if scoped { device.index() } else { 0 };
-        let found = self.platform().route(Some(source), destination, scope)?;
+        let found = self.route(Some(source), destination, device.index())?;
         flow.hop_limit = found.hop_limit;
         let reach = if found.local { Reach::ThisHost } else { Reach::OtherHost };
         Ok(Destination { flow, reach })

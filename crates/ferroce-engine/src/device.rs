@@ -1,15 +1,18 @@
 //! A software device: one network interface, seen as an adapter with one port.
 
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, RwLock};
 
 use ferroce_subnet::Subnet;
 use ferroce_types::{
-    AsyncEventKind, Gid, GidEntry, Interface, LinkLayer, Mtu, Port, PortState, limits,
+    AsyncEventKind, Gid, GidEntry, Interface, LinkLayer, Mtu, Port, PortState, is_routable, limits,
 };
 
 use crate::{lid, read, write};
+
+/// The last entries of a full GID table, which addresses that did not fit take in turn.
+const SPARE_GIDS: usize = 32;
 
 /// A software device.
 #[derive(Debug)]
@@ -20,6 +23,7 @@ pub struct Device {
     subnet: Option<Arc<Subnet>>,
     now: RwLock<(Arc<Interface>, Arc<Port>)>,
     removed: AtomicBool,
+    spares_taken: AtomicUsize,
 }
 
 impl Device {
@@ -32,6 +36,7 @@ impl Device {
             subnet,
             now: RwLock::new((Arc::new(interface), port)),
             removed: false.into(),
+            spares_taken: 0.into(),
         }
     }
 
@@ -65,13 +70,36 @@ impl Device {
         Arc::clone(&read(&self.now).1)
     }
 
-    /// Whether its interface has gone, or gone down.
+    /// Whether its interface has gone.
     pub fn is_removed(&self) -> bool {
         self.removed.load(Ordering::Relaxed)
     }
 
     pub(crate) fn has_address(&self, address: IpAddr) -> bool {
-        read(&self.now).0.addresses.iter().any(|(own, _)| *own == address)
+        read(&self.now).0.has(address)
+    }
+
+    /// Whether it is the loopback interface's, and that has been brought up.
+    pub fn is_loopback(&self) -> bool {
+        let interface = &read(&self.now).0;
+        interface.loopback && interface.running
+    }
+
+    /// Gives one of its addresses a GID, if it has more of them than its table holds.
+    pub(crate) fn admit(&self, address: IpAddr) {
+        let (port, gid) = (self.port(), address.into());
+        if self.subnet.is_none()
+            && !address.is_loopback()
+            && port.gids.len() == limits::GID_TABLE
+            && port.gid_index(gid).is_none()
+        {
+            let spare = self.spares_taken.fetch_add(1, Ordering::Relaxed) % SPARE_GIDS;
+            if let Some(entry) =
+                Arc::make_mut(&mut write(&self.now).1).gids.iter_mut().nth_back(spare)
+            {
+                entry.gid = gid;
+            }
+        }
     }
 
     pub(crate) fn remove(&self) {
@@ -84,7 +112,10 @@ impl Device {
         interface: Interface,
     ) -> impl Iterator<Item = AsyncEventKind> + use<> {
         let mut now = write(&self.now);
-        let port = port_of(&interface, &now.1.gids, self.subnet());
+        let port = match *now.0 == interface {
+            true => Arc::clone(&now.1),
+            false => Arc::new(port_of(&interface, &now.1.gids, self.subnet())),
+        };
         let state = match port.state {
             PortState::Active => AsyncEventKind::PortActive,
             _ => AsyncEventKind::PortError,
@@ -95,7 +126,7 @@ impl Device {
             (port.lid != now.1.lid).then_some(AsyncEventKind::LidChange),
             (port.pkeys != now.1.pkeys).then_some(AsyncEventKind::PkeyChange),
         ];
-        *now = (Arc::new(interface), Arc::new(port));
+        *now = (Arc::new(interface), port);
         events.into_iter().flatten()
     }
 }
@@ -116,17 +147,17 @@ fn port_of(interface: &Interface, before: &[GidEntry], subnet: Option<&Subnet>) 
 }
 
 /// Programs default to index 0 or 1, so both get the interface's best address, as adapters with
-/// two RoCE versions list each address twice. An address keeps its index for as long as it lasts.
+/// two RoCE versions list each address twice. An address keeps its index for as long as it lasts,
+/// but one that cannot cross a router gives those two up to one that can.
 fn gid_table(interface: &Interface, before: &[GidEntry]) -> Vec<GidEntry> {
-    let mut addresses: Vec<_> = interface.addresses.iter().map(|(address, _)| *address).collect();
-    addresses.sort_by_key(|address| match address {
-        IpAddr::V4(_) => 0,
-        IpAddr::V6(address) => 1 + u8::from(address.is_unicast_link_local()),
-    });
-    let gids: Vec<Gid> = addresses.into_iter().map(Gid::from).collect();
+    let gids: Vec<Gid> =
+        interface.addresses.iter().map(|(address, _)| Gid::from(*address)).collect();
     let mut table: Vec<_> =
         before.iter().copied().filter(|entry| gids.contains(&entry.gid)).collect();
-    for index in 0..limits::GID_TABLE as u8 {
+    if gids.first().is_some_and(|best| is_routable(best.to_ip())) {
+        table.retain(|entry| entry.index >= 2 || is_routable(entry.gid.to_ip()));
+    }
+    for index in 0..=(limits::GID_TABLE - 1) as u8 {
         if table.iter().all(|entry| entry.index != index) {
             let wanted = |gid: &&Gid| index < 2 || table.iter().all(|entry| entry.gid != **gid);
             let Some(&gid) = gids.iter().find(wanted) else { break };
@@ -137,17 +168,10 @@ fn gid_table(interface: &Interface, before: &[GidEntry]) -> Vec<GidEntry> {
     table
 }
 
-/// The modified EUI-64 of the Ethernet address. An interface with none gets one from its address.
+/// The modified EUI-64 of the Ethernet address, as on Linux, unless other hosts may share that.
 fn guid_of(interface: &Interface) -> u64 {
     let [a, b, c, d, e, f] = interface.hardware_address;
-    if interface.hardware_address != [0; 6] {
-        return u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
-    }
-    let address = interface
-        .addresses
-        .first()
-        .map_or(0, |(address, _)| u128::from_be_bytes(Gid::from(*address).0) as u32);
-    u64::from(limits::VENDOR_ID) << 40 | u64::from(interface.index as u8) << 32 | u64::from(address)
+    u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f]) ^ (interface.salt << 8 >> 8)
 }
 
 #[cfg(test)]
@@ -166,14 +190,21 @@ mod tests {
 
     #[test]
     fn addresses_keep_their_indexes_and_the_first_two_are_always_used() {
-        let device = Device::new(interface(&["fe80::1", "fd00::1", "10.0.0.1"]), None);
+        let device = Device::new(interface(&["10.0.0.1", "fd00::1", "fe80::1"]), None);
         assert_eq!(table(&device), ["0 10.0.0.1", "1 10.0.0.1", "2 fd00::1", "3 fe80::1"]);
 
-        let events: Vec<_> = device.update(interface(&["fe80::1", "10.0.0.1"])).collect();
+        let events: Vec<_> = device.update(interface(&["10.0.0.1", "fe80::1"])).collect();
         assert_eq!(events, [AsyncEventKind::GidChange]);
         assert_eq!(table(&device), ["0 10.0.0.1", "1 10.0.0.1", "3 fe80::1"]);
 
-        assert_eq!(device.update(interface(&["fe80::1", "10.0.0.2"])).count(), 2);
+        assert_eq!(device.update(interface(&["10.0.0.2", "fe80::1"])).count(), 2);
         assert_eq!(table(&device), ["0 10.0.0.2", "1 10.0.0.2", "3 fe80::1"]);
+    }
+
+    #[test]
+    fn an_address_that_is_routed_displaces_a_link_local_one() {
+        let device = Device::new(interface(&["fe80::1"]), None);
+        device.update(interface(&["10.0.0.1", "fe80::1"])).for_each(drop);
+        assert_eq!(table(&device), ["0 10.0.0.1", "1 10.0.0.1", "2 fe80::1"]);
     }
 }

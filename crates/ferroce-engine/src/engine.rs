@@ -6,18 +6,19 @@ use std::sync::{Arc, Mutex, RwLock, Weak};
 
 use ferroce_subnet::Subnet;
 use ferroce_transport::{Congestion, KeyTable};
-use ferroce_types::{AsyncEventKind, Interface, Result, ensure};
+use ferroce_types::{Result, ensure};
 use ferroce_wire::{Header, MANAGEMENT_QKEY, MANAGEMENT_QP, Service};
 use rustc_hash::FxHashMap;
 
 use crate::blocks::Blocks;
+use crate::devices::Devices;
 use crate::instruments::Instruments;
 use crate::multicast::Groups;
 use crate::timers::Timers;
 use crate::xrc::XrcDomains;
 use crate::{
     Context, Device, DropCause, Drops, Flow, Link, Origin, Parcel, Platform, QueuePair, cm, lock,
-    read, write,
+    read,
 };
 
 /// One process's software devices in one network namespace.
@@ -31,7 +32,7 @@ pub struct Engine<P: Platform> {
     pub(crate) timers: Timers,
     pub(crate) xrc_domains: XrcDomains<P>,
     pub(crate) queue_pairs: RwLock<FxHashMap<u32, Arc<QueuePair<P>>>>,
-    devices: RwLock<Vec<Arc<Device>>>,
+    pub(crate) devices: RwLock<Devices>,
     pub(crate) instruments: Instruments<P>,
     pub(crate) contexts: Mutex<Vec<Weak<Context<P>>>>,
     paths: Mutex<FxHashMap<IpAddr, Weak<Congestion>>>,
@@ -90,22 +91,6 @@ impl<P: Platform> Engine<P> {
         Ok(())
     }
 
-    /// The devices: that of the default route first, and loopback last of those that can be used.
-    pub fn devices(&self) -> Vec<Arc<Device>> {
-        read(&self.devices).clone()
-    }
-
-    /// The device of the interface with this index.
-    pub fn device_on(&self, interface: u32) -> Option<Arc<Device>> {
-        read(&self.devices).iter().find(|device| device.index() == interface).cloned()
-    }
-
-    /// Whether `address` belongs to this host.
-    pub fn is_local(&self, address: IpAddr) -> bool {
-        address.is_loopback()
-            || read(&self.devices).iter().any(|device| device.has_address(address))
-    }
-
     /// Opens a device.
     pub fn open(self: &Arc<Self>, device: &Arc<Device>) -> Result<Arc<Context<P>>> {
         self.check_process()?;
@@ -115,54 +100,6 @@ impl<P: Platform> Engine<P> {
         contexts.retain(|context| context.strong_count() > 0);
         contexts.push(Arc::downgrade(&context));
         Ok(context)
-    }
-
-    /// Adds, changes and removes devices to match the interfaces that are up.
-    pub fn set_interfaces(self: &Arc<Self>, mut interfaces: Vec<Interface>) {
-        self.apply_outages(&mut interfaces);
-        interfaces.sort_by_key(|interface| {
-            let lacks_lid = self.subnet().is_some_and(|subnet| subnet.port(interface).lid == 0);
-            let unusable = !interface.running || interface.addresses.is_empty() || lacks_lid;
-            (unusable, interface.loopback, !interface.default_route, interface.index)
-        });
-        let mut events = Vec::new();
-        let mut devices = write(&self.devices);
-        let mut gone = std::mem::take(&mut *devices);
-        let mut added = false;
-        for interface in interfaces {
-            let device = match gone.iter().position(|device| device.index() == interface.index) {
-                Some(known) => {
-                    let device = gone.swap_remove(known);
-                    events.extend(device.update(interface).map(|kind| (Arc::clone(&device), kind)));
-                    device
-                }
-                None => {
-                    added = true;
-                    Arc::new(Device::new(interface, self.subnet.clone()))
-                }
-            };
-            devices.push(device);
-        }
-        drop(devices);
-
-        for device in gone {
-            tracing::info!("device {} is gone with its interface", device.name());
-            device.remove();
-            events.push((device, AsyncEventKind::DeviceFatal));
-        }
-        let contexts: Vec<_> = lock(&self.contexts).iter().filter_map(Weak::upgrade).collect();
-        for (device, kind) in &events {
-            for context in contexts.iter().filter(|open| Arc::ptr_eq(open.device(), device)) {
-                context.raise(*kind, None);
-            }
-        }
-        if added || !events.is_empty() {
-            self.cm.handle_devices(self);
-        }
-        if events.iter().any(|(_, kind)| *kind == AsyncEventKind::DeviceFatal) {
-            let orphans = self.all_queue_pairs().into_iter();
-            orphans.filter(|qp| qp.context().device().is_removed()).for_each(|qp| qp.fail());
-        }
     }
 
     /// Handles the end of one or more local peers, whose links are now dead.
@@ -208,7 +145,8 @@ impl<P: Platform> Engine<P> {
         self.record(&parcel);
         match local {
             Some(link) => self.send_on(link, &parcel),
-            None => self.send_on(&self.platform.wire_link(flow, MANAGEMENT_QP)?, &parcel),
+            None => self
+                .send_on(&self.platform.wire_link(&self.outbound(flow), MANAGEMENT_QP)?, &parcel),
         }
         Ok(())
     }
@@ -236,8 +174,9 @@ impl<P: Platform> Engine<P> {
         }
     }
 
-    pub(crate) fn send_on_wire(&self, parcel: &Parcel<'_>) {
-        match self.platform.wire_link(parcel.flow, parcel.header.destination_qp) {
+    /// `outbound` is what [`Self::outbound`] makes of its flow.
+    pub(crate) fn send_on_wire(&self, parcel: &Parcel<'_>, outbound: &Flow) {
+        match self.platform.wire_link(outbound, parcel.header.destination_qp) {
             Ok(link) => self.send_on(&link, parcel),
             Err(error) => {
                 tracing::warn!("cannot send to {}: {error}", parcel.flow.destination);

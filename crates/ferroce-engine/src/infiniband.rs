@@ -60,8 +60,8 @@ impl<P: Platform> Engine<P> {
         };
         flow.destination = destination;
         let mut reach = Reach::ThisHost;
-        if !self.is_local(destination) {
-            let found = self.platform().route(Some(source), destination, 0)?;
+        if !self.is_local_to(device, destination) {
+            let found = self.route(Some(source), destination, device.index())?;
             if !found.local {
                 (reach, flow.hop_limit) = (Reach::OtherHost, found.hop_limit.min(MOST_GLOBAL_HOPS));
             }

@@ -14,6 +14,7 @@ pub mod cm;
 mod completion_queue;
 mod context;
 mod device;
+mod devices;
 mod dispatch;
 mod domain;
 mod drops;
@@ -26,6 +27,7 @@ mod lid;
 mod lifetime;
 mod memory;
 mod multicast;
+mod offer;
 mod platform;
 mod queue_pair;
 mod shared_queue;
@@ -46,6 +48,7 @@ pub use events::{AsyncEvent, EventSource, Unacknowledged};
 pub use ferroce_transport::{Binding, SendData, SendOperation, Target, WindowKind};
 pub use instruments::{ConnectionStatus, Faults, Injection, QueuePairStatus, Recorder};
 pub use memory::{MemoryRegion, MemoryWindow};
+pub use offer::Offer;
 pub use platform::{
     Arrival, Flow, Inbox, Link, Origin, Parcel, Platform, Poller, PortPolicy, Signal,
 };

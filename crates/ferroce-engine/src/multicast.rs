@@ -6,11 +6,16 @@
 use std::collections::hash_map::Entry;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use ferroce_types::{Gid, QpType, Result, bail, ensure, limits};
+use ferroce_subnet::mgid;
+use ferroce_types::{Gid, Instant, QpType, Result, bail, ensure, limits};
+use ferroce_wire::{Header, Psn};
 use rustc_hash::FxHashMap;
 
 use crate::{DropCause, Engine, Link, Origin, Parcel, Platform, QueuePair, lock};
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A group's address and the interface that it is joined on.
 type Key = (IpAddr, u32);
@@ -20,9 +25,9 @@ pub(crate) struct Groups<P: Platform> {
     audiences: Mutex<FxHashMap<Key, Audience<P>>>,
 }
 
+/// The members of an IP group. On InfiniBand several MGIDs may travel to one.
 struct Group<P: Platform> {
-    gid: Gid,
-    members: Vec<Arc<QueuePair<P>>>,
+    members: Vec<(Gid, Arc<QueuePair<P>>)>,
     _claims: [Option<P::Claim>; 2],
 }
 
@@ -30,6 +35,8 @@ struct Group<P: Platform> {
 struct Audience<P: Platform> {
     claim: P::Claim,
     links: Vec<P::Link>,
+    /// When to try again to reach those that could not be.
+    retry: Option<Instant>,
 }
 
 impl<P: Platform> Default for Groups<P> {
@@ -40,6 +47,15 @@ impl<P: Platform> Default for Groups<P> {
 
 fn prefix(role: &str, (group, interface): Key) -> String {
     format!("{role}/{interface}/{group}/")
+}
+
+/// `header`, marked for the InfiniBand group `gid`. Receivers of datagrams ignore both fields.
+pub(crate) fn tagged(header: &Header, gid: Gid) -> Header {
+    Header { psn: tag(gid), ack_request: true, ..*header }
+}
+
+fn tag(gid: Gid) -> Psn {
+    Psn::new(mgid::tag(gid))
 }
 
 impl<P: Platform> QueuePair<P> {
@@ -53,14 +69,11 @@ impl<P: Platform> QueuePair<P> {
         let mut joined = lock(&engine.groups.joined);
         let room = joined.len() < limits::MULTICAST_GROUPS as usize;
         let members = match joined.entry(key) {
-            Entry::Occupied(entry) if entry.get().gid != group => {
-                bail!(EADDRINUSE, "{group} and {} both travel to {}", entry.get().gid, key.0)
-            }
             Entry::Occupied(entry) => &mut entry.into_mut().members,
-            Entry::Vacant(entry) if room => &mut entry.insert(engine.join(key, group)?).members,
+            Entry::Vacant(entry) if room => &mut entry.insert(engine.join(key)?).members,
             Entry::Vacant(_) => bail!(ENOMEM, "all {} groups are in use", limits::MULTICAST_GROUPS),
         };
-        if !members.iter().any(|member| Arc::ptr_eq(member, self)) {
+        if !members.iter().any(|(gid, member)| *gid == group && Arc::ptr_eq(member, self)) {
             let most = limits::MULTICAST_ATTACHMENTS;
             ensure!(
                 members.len() < most as usize,
@@ -68,7 +81,7 @@ impl<P: Platform> QueuePair<P> {
                 "{most} queue pairs are attached already"
             );
             self.lifetime.retain("queue pair")?.keep();
-            members.push(Arc::clone(self));
+            members.push((group, Arc::clone(self)));
         }
         Ok(())
     }
@@ -76,8 +89,8 @@ impl<P: Platform> QueuePair<P> {
     /// Undoes [`attach`](Self::attach).
     pub fn detach(&self, group: Gid) -> Result<()> {
         self.context().engine().check_process()?;
-        let key = self.key_of(group)?;
-        let detached = self.detach_where(|attached| *attached == key);
+        self.key_of(group)?;
+        let detached = self.detach_where(|attached| *attached == group);
         ensure!(detached, EINVAL, "the queue pair is not attached to {group}");
         Ok(())
     }
@@ -94,12 +107,11 @@ impl<P: Platform> QueuePair<P> {
         Ok((device.carrier(group)?, device.index()))
     }
 
-    fn detach_where(&self, wanted: impl Fn(&Key) -> bool) -> bool {
+    fn detach_where(&self, wanted: impl Fn(&Gid) -> bool) -> bool {
         let mut detached = false;
-        lock(&self.context().engine().groups.joined).retain(|key, Group { members, .. }| {
-            let place = members.iter().position(|member| member.number() == self.number());
-            if let Some(place) = place.filter(|_| wanted(key)) {
-                members.swap_remove(place);
+        lock(&self.context().engine().groups.joined).retain(|_, Group { members, .. }| {
+            for _ in members.extract_if(.., |(gid, it)| it.number() == self.number() && wanted(gid))
+            {
                 self.lifetime.release();
                 detached = true;
             }
@@ -119,7 +131,7 @@ impl<P: Platform> Engine<P> {
         if self.leads_off_host(flow.interface)
             && flow.source.is_ipv4() == flow.destination.is_ipv4()
         {
-            self.send_on_wire(parcel);
+            self.send_on_wire(parcel, flow);
         }
     }
 
@@ -128,35 +140,38 @@ impl<P: Platform> Engine<P> {
         if parcel.origin == Origin::Wire && self.is_local(parcel.flow.source) {
             return;
         }
-        match lock(&self.groups.joined).get(&(parcel.flow.destination, parcel.flow.interface)) {
-            Some(group) => {
-                group.members.iter().for_each(|member| member.receive_parcel(parcel, group.gid))
-            }
-            None => self.drops().count(DropCause::NotAttached),
+        let Parcel { header, flow, .. } = *parcel;
+        let is_tagged = self.subnet().is_some() && header.ack_request;
+        let joined = lock(&self.groups.joined);
+        let members =
+            joined.get(&(flow.destination, flow.interface)).map_or(&[][..], |it| &it.members);
+        let mut members =
+            members.iter().filter(|(gid, _)| !is_tagged || header.psn == tag(*gid)).peekable();
+        if members.peek().is_none() {
+            self.drops().count(DropCause::NotAttached);
         }
+        members.for_each(|(gid, member)| member.receive_parcel(parcel, *gid));
     }
 
-    fn join(&self, key: Key, gid: Gid) -> Result<Group<P>> {
+    fn join(&self, key: Key) -> Result<Group<P>> {
         let platform = self.platform();
         let local = platform.claim(&format!("{}{}", prefix("group", key), self.first_block()?))?;
         for sender in platform.claimed_names(&prefix("sender", key))? {
             platform.is_claimed(&sender)?;
         }
         let wire = self.leads_off_host(key.1).then(|| platform.join_group(key.0, key.1));
-        let wire = wire.transpose().unwrap_or_else(|error| {
-            tracing::warn!("only this host's datagrams to {} will arrive: {error}", key.0);
-            None
-        });
-        Ok(Group { gid, members: Vec::new(), _claims: [local, wire] })
+        Ok(Group { members: Vec::new(), _claims: [local, wire.transpose()?] })
     }
 
     fn send_to_local_members(&self, parcel: &Parcel<'_>) -> Result<()> {
         let key = (parcel.flow.destination, parcel.flow.interface);
         let mut audiences = lock(&self.groups.audiences);
         let (claim, links) = match audiences.remove(&key) {
-            Some(Audience { claim, links }) => {
-                let fresh = !self.platform().was_sought(&claim) && !links.iter().any(Link::is_dead);
-                (claim, fresh.then_some(links))
+            Some(Audience { claim, links, retry }) => {
+                let fresh = !self.platform().was_sought(&claim)
+                    && !links.iter().any(Link::is_dead)
+                    && retry.is_none_or(|retry| self.platform().now() < retry);
+                (claim, fresh.then_some((links, retry)))
             }
             None => {
                 if audiences.len() >= limits::MULTICAST_GROUPS as usize {
@@ -169,18 +184,30 @@ impl<P: Platform> Engine<P> {
                 (claim, None)
             }
         };
-        let links = links.map_or_else(|| self.member_links(key), Ok)?;
+        let (links, retry) = links.map_or_else(|| self.member_links(key), Ok)?;
         links.iter().for_each(|link| self.send_on(link, parcel));
-        audiences.insert(key, Audience { claim, links });
+        audiences.insert(key, Audience { claim, links, retry });
         Ok(())
     }
 
-    fn member_links(&self, key: Key) -> Result<Vec<P::Link>> {
+    /// A member that is stopped or dying may refuse a link, which must not cost the others theirs.
+    fn member_links(&self, key: Key) -> Result<(Vec<P::Link>, Option<Instant>)> {
         let mut names = self.platform().claimed_names(&prefix("group", key))?;
         names.sort();
         names.dedup();
         let blocks = names.iter().filter_map(|name| name.rsplit('/').next()?.parse().ok());
-        blocks.filter_map(|block| self.block_link(block).transpose()).collect()
+        let (mut links, mut retry) = (Vec::new(), None);
+        for block in blocks {
+            match self.block_link(block) {
+                Ok(link) => links.extend(link),
+                Err(error) => {
+                    tracing::warn!("a member of {} misses datagrams: {error}", key.0);
+                    self.drops().count(DropCause::Unreachable);
+                    retry = Some(self.platform().now() + RETRY_INTERVAL);
+                }
+            }
+        }
+        Ok((links, retry))
     }
 
     fn leads_off_host(&self, interface: u32) -> bool {

@@ -55,7 +55,8 @@ pub trait Platform: Sized + Send + Sync + 'static {
     /// Receives what other hosts send to an IP multicast group.
     fn join_group(&self, group: IpAddr, interface: u32) -> Result<Self::Claim>;
 
-    /// Looks `destination` up in the routing table. `interface` is a scope, or 0.
+    /// Looks `destination` up in the routing table. Unless `interface` is 0, it fails if no route
+    /// leaves through that.
     fn route(&self, source: Option<IpAddr>, destination: IpAddr, interface: u32) -> Result<Route>;
     /// The host's rules for ports.
     fn port_policy(&self) -> PortPolicy;

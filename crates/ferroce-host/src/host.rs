@@ -10,6 +10,7 @@ use rustix::time::ClockId;
 
 use crate::descriptor::fork_generation;
 use crate::instruments::{Console, Prepared};
+use crate::link_layer::offer_from_env;
 use crate::local::LocalLink;
 use crate::namespace::Namespace;
 use crate::netlink::Network;
@@ -72,8 +73,9 @@ impl Host {
             blocks: Mutex::default(),
             following_network: Mutex::default(),
         };
-        let engine: &'static _ =
-            Box::leak(Box::new(Arc::new(Engine::new(host).with_subnet(subnet))));
+        let engine: &'static _ = Box::leak(Box::new(Arc::new(
+            Engine::new(host).with_subnet(subnet).with_offer(offer_from_env()),
+        )));
         engine.platform().engine.get_or_init(|| engine);
         instruments.install(engine);
         engine.set_interfaces(interfaces);
@@ -99,11 +101,10 @@ impl Host {
     /// Brings the devices up to date with the interfaces.
     pub(crate) fn follow_network(&self) {
         let _only_thread = lock(&self.following_network);
-        if self.network.drain_changes() {
-            match self.network.interfaces() {
-                Ok(interfaces) => self.engine().set_interfaces(interfaces),
-                Err(error) => tracing::error!("the devices may be out of date: {error}"),
-            }
+        match self.network.changes() {
+            Ok(Some(interfaces)) => self.engine().set_interfaces(interfaces),
+            Ok(None) => {}
+            Err(error) => tracing::error!("the devices may be out of date: {error}"),
         }
     }
 

@@ -25,7 +25,7 @@ pub mod udp;
 
 pub use host::{Claim, Host};
 pub use link::{HostLink, HostOutlet};
-pub use link_layer::{read_subnet, subnet_from_env};
+pub use link_layer::{offer_from_env, offered_interfaces, read_subnet, subnet_from_env};
 #[cfg(fuzzing)]
 pub use local::fuzz::ring as fuzz_ring;
 pub use logging::{init_logging, is_own_log};

@@ -1,12 +1,32 @@
-//! The settings that choose between RoCE and an InfiniBand subnet.
+//! The settings that choose the devices, and between RoCE and an InfiniBand subnet.
 
 use std::fs;
 use std::path::Path;
 
+use ferroce_engine::Offer;
 use ferroce_subnet::Subnet;
-use ferroce_types::{Error, Result, bail, ensure, error};
+use ferroce_types::{Error, Interface, Result, bail, ensure, error};
+
+use crate::namespace::Namespace;
+use crate::netlink::Network;
 
 const LARGEST_FILE: u64 = 1 << 20;
+
+/// The devices that `FERROCE_DEVICES` asks for.
+pub fn offer_from_env() -> Offer {
+    Offer::parse(&std::env::var_os("FERROCE_DEVICES").unwrap_or_default().to_string_lossy())
+}
+
+/// This host's interfaces, each with whether its device is offered. It starts no engine.
+pub fn offered_interfaces() -> Result<Vec<(Interface, bool)>> {
+    let interfaces = Network::open(&Namespace::current()?)?.interfaces()?;
+    let chosen = offer_from_env().choose(&interfaces, &[]);
+    let mark = |interface: Interface| {
+        let offered = chosen.contains(&interface.index);
+        (interface, offered)
+    };
+    Ok(interfaces.into_iter().map(mark).collect())
+}
 
 /// The subnet that `FERROCE_LINK` and `FERROCE_SUBNET` ask for, or `None` for RoCE.
 pub fn subnet_from_env() -> Result<Option<Subnet>> {

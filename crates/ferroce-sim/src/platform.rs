@@ -189,14 +189,20 @@ impl Platform for Sim {
     fn route(&self, source: Option<IpAddr>, destination: IpAddr, _: u32) -> Result<Route> {
         if destination.is_loopback() {
             let source = source.unwrap_or(destination);
-            return Ok(Route { interface: LOOPBACK, source, hop_limit: 64, local: true });
+            return Ok(Route {
+                interface: LOOPBACK,
+                source,
+                hop_limit: 64,
+                mtu: None,
+                local: true,
+            });
         }
         let world = lock(&self.world);
         let host = world.processes[self.process].host;
         ensure!(world.hosts[host].is_up, ENETUNREACH, "there is no route to {destination}");
         let own = address(host, destination.is_ipv6());
         let (interface, source) = (world.hosts[host].interface, source.unwrap_or(own));
-        Ok(Route { interface, source, hop_limit: 64, local: destination == own })
+        Ok(Route { interface, source, hop_limit: 64, mtu: None, local: destination == own })
     }
 
     fn port_policy(&self) -> PortPolicy {

@@ -102,6 +102,7 @@ impl World {
             mtu: 65536,
             running: true,
             loopback: true,
+            role: ferroce_types::InterfaceRole::Anchor,
             addresses: vec![(Ipv4Addr::LOCALHOST.into(), 8), (Ipv6Addr::LOCALHOST.into(), 128)],
             ..Interface::default()
         };

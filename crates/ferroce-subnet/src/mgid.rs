@@ -62,3 +62,11 @@ pub fn carrier(group: Gid) -> IpAddr {
     let hash = group.0.iter().fold(0x811c_9dc5, mix);
     Ipv4Addr::from_bits(239 << 24 | (hash ^ hash >> 24) & 0xff_ffff).into()
 }
+
+/// 24 more bits of a group's name, which its datagrams carry to tell it from others of its carrier.
+pub fn tag(group: Gid) -> u32 {
+    const ODD: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835;
+    let name = u128::from_be_bytes(group.0);
+    // Groups that differ only in their last 24 bits never share it.
+    (((name >> 24).wrapping_mul(ODD) >> 104 ^ name) & 0xff_ffff) as u32
+}

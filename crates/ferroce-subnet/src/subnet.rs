@@ -82,7 +82,7 @@ impl Subnet {
             link_layer: LinkLayer::InfiniBand,
             active_mtu: self.mtu_on(interface),
             lid: addresses.first().and_then(|own| self.lid(interface, *own)).unwrap_or(0),
-            gids: (0..limits::GID_TABLE as u8)
+            gids: (0..=(limits::GID_TABLE - 1) as u8)
                 .zip(gids)
                 .map(|(index, gid)| GidEntry { index, gid })
                 .collect(),

@@ -4,8 +4,8 @@
 pub const VENDOR_ID: u32 = 0x02_fe_0c;
 /// The number of a device's only port.
 pub const PORT: u8 = 1;
-/// Entries in a GID table.
-pub const GID_TABLE: usize = 128;
+/// Entries in a GID table: all that the 8 bits of `sgid_index` can name.
+pub const GID_TABLE: usize = 256;
 /// Queue pairs in one process.
 pub const QUEUE_PAIRS: u32 = 1 << 18;
 /// Work requests in one send, receive or shared receive queue.

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-/// A network interface that is up.
+/// A network interface.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Interface {
     /// The kernel's index for it.
@@ -11,16 +11,55 @@ pub struct Interface {
     pub name: String,
     /// Its Ethernet address, or zeros.
     pub hardware_address: [u8; 6],
+    /// Tells it from others with that address. 0 where its maker has made the address unique.
+    pub salt: u64,
     /// The largest IP packet that it carries.
     pub mtu: u32,
-    /// Whether it has a carrier.
+    /// Whether it is up, and has a carrier.
     pub running: bool,
     /// Whether it is the loopback interface.
     pub loopback: bool,
-    /// Whether a default route leaves through it.
+    /// What it is there for.
+    pub role: InterfaceRole,
+    /// The index of the VRF that it is in, or 0.
+    pub vrf: u32,
+    /// Whether a default route leaves through it, or takes its source address from it.
     pub default_route: bool,
-    /// Its usable addresses, each with its prefix length.
+    /// Its usable addresses, each with its prefix length, the most widely routed first.
     pub addresses: Vec<(IpAddr, u8)>,
+}
+
+impl Interface {
+    /// Whether it has this address.
+    pub fn has(&self, address: IpAddr) -> bool {
+        self.addresses.iter().any(|(own, _)| *own == address)
+    }
+
+    /// Whether it has an address that can cross a router.
+    pub fn is_numbered(&self) -> bool {
+        self.addresses.iter().any(|(address, _)| is_routable(*address))
+    }
+}
+
+/// Whether `address` can cross a router.
+pub fn is_routable(address: IpAddr) -> bool {
+    let link_local = match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    !link_local && !address.is_loopback()
+}
+
+/// What an interface is there for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum InterfaceRole {
+    /// It leads to other hosts.
+    #[default]
+    Link,
+    /// It leads only to this host's containers and guests, or is a port of a bridge or bond.
+    Inner,
+    /// It only holds addresses, whose packets leave through others: loopback, a dummy or a VRF.
+    Anchor,
 }
 
 /// The routing table's answer for one destination.
@@ -32,6 +71,8 @@ pub struct Route {
     pub source: IpAddr,
     /// The time to live for packets on this route.
     pub hop_limit: u8,
+    /// The largest IP packet that it carries, where that is known.
+    pub mtu: Option<u32>,
     /// Whether the destination is this host.
     pub local: bool,
 }

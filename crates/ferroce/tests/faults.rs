@@ -38,11 +38,11 @@ fn calls_packets_and_devices_fail_on_command() {
         pass(b"late");
         assert!(start.elapsed() >= delay);
 
-        let devices = || Backend::software().unwrap().devices().unwrap().len();
+        let devices = || Backend::software().unwrap().devices().unwrap()[0].name().to_owned();
         injector.remove_device("fe_eth0").unwrap();
         assert_eq!(client.receive().unwrap_err().kind(), ferroce::ErrorKind::NoDevice);
-        assert_eq!(devices(), 1);
+        assert_eq!(devices(), "fe_lo");
         injector.restore("fe_eth0").unwrap();
-        assert_eq!(devices(), 2);
+        assert_eq!(devices(), "fe_eth0");
     });
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use ferroce::{Backend, Connection, ErrorKind, Options};
-use ferroce_engine::{Engine, Platform};
+use ferroce_engine::Engine;
 use ferroce_host::Host;
 
 use super::Finding;
@@ -18,7 +18,7 @@ pub(super) fn check(engine: &Engine<Host>, text: &str) -> Outcome<Vec<Finding>> 
     let ip = address.ip();
     let scope =
         if let std::net::SocketAddr::V6(address) = address { address.scope_id() } else { 0 };
-    let route = match engine.platform().route(None, ip, scope) {
+    let route = match engine.route(None, ip, scope) {
         Ok(route) => route,
         Err(error) => {
             let remedy = format_args!("`ip route get {ip}` must find a route");

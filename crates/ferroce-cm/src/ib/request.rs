@@ -2,7 +2,7 @@
 
 use ferroce_types::cm::{ConnectionParameters, PathRecord};
 use ferroce_types::{Mtu, QpType, Result, bail, ensure, limits};
-use ferroce_wire::mad::{Message, Path, Reject, RejectReason, Request, Subject};
+use ferroce_wire::mad::{CmMad, Message, Path, Reject, RejectReason, Request, Subject};
 
 use super::connection::{Connection, Course, QueuePair, State};
 use super::timing::{MAX_RETRIES, RESPONSE_TIMEOUT, ack_timeout, duration};
@@ -117,6 +117,31 @@ impl Connections {
             self.close(local_id);
             self.all.remove(&local_id);
         })
+    }
+
+    /// Repeats a REQ with the smaller MTU that its REJ names. Returns whether it still stands.
+    pub(super) fn lower_mtu(
+        &mut self,
+        environment: &mut dyn Environment,
+        local_id: u32,
+        reject: &Reject,
+    ) -> bool {
+        let connection = self.get(local_id);
+        let named =
+            Mtu::from_raw(reject.information[0] >> 4).filter(|_| reject.information_length > 0);
+        let sent = connection.unanswered.as_ref().map(|unanswered| &unanswered.mad);
+        let (Some(mtu), Some(CmMad { message: Message::Request(request), modifier, .. })) =
+            (named, sent)
+        else {
+            return false;
+        };
+        // If it is no smaller, this answers a copy of the earlier REQ.
+        if mtu < connection.queue_pair.mtu {
+            let (request, modifier) = (Request { mtu: mtu.raw(), ..request.clone() }, *modifier);
+            connection.queue_pair.mtu = mtu;
+            self.send_reliably(environment, local_id, Message::Request(request), modifier);
+        }
+        true
     }
 
     /// Deals with a REQ that repeats an earlier one, or whose queue pair is still connected.

@@ -61,9 +61,12 @@ impl Connections {
             let remote_id = if reject.subject == Subject::REQUEST { 0 } else { reject.local_id };
             self.find(reject.remote_id, remote_id)?.local_id
         };
-        if reject.reason == RejectReason::INVALID_SERVICE_ID
-            && self.ask_again(environment, local_id)
-        {
+        let goes_on = match reject.reason {
+            RejectReason::INVALID_SERVICE_ID => self.ask_again(environment, local_id),
+            RejectReason::INVALID_MTU => self.lower_mtu(environment, local_id, reject),
+            _ => false,
+        };
+        if goes_on {
             return Ok(());
         }
         match self.get(local_id).state {

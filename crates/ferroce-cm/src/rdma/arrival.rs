@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use ferroce_types::cm::PathRecord;
-use ferroce_types::{QpType, Result, ensure, error};
+use ferroce_types::{Mtu, QpType, Result, ensure, error};
 
 use super::Id;
-use super::address::{device_with, gid_of, interface_with, ip_of, is_link_local};
+use super::address::{device_with, gid_of, interface_with, ip_of};
 use super::infiniband::check_request;
 use super::request::Match;
 use crate::ib::{Course, Proposal, QpPath};
@@ -29,38 +29,33 @@ impl Arrival {
     }
 
     /// Checks a path that the peer proposes, and on RoCE gives it this host's hop limit. Also returns
-    /// the interface that it leaves through.
+    /// the largest MTU that the way back carries.
     pub(super) fn adopt(
         &self,
         environment: &mut dyn Environment,
         mut path: PathRecord,
-    ) -> Result<(Course, u32)> {
+    ) -> Result<(Course, Mtu)> {
         QpPath::on(&self.device.port, &path)?;
         let (own, peer) = (ip_of(environment, path.source)?, ip_of(environment, path.destination)?);
         ensure!(own.is_ipv4() == peer.is_ipv4(), EINVAL, "{own} has no path to {peer}");
         self.check_address(peer)?;
-        let mut interface = self.interface;
+        let mut mtu = Mtu::Bytes4096;
         if !self.local {
-            let route = environment.route(Some(own), peer, self.scope(own, peer))?;
-            interface = route.interface;
+            let route = environment.route(Some(own), peer, self.interface)?;
+            mtu = route.mtu.map_or(mtu, Mtu::for_interface);
             if environment.subnet().is_none() {
                 path.hop_limit = route.hop_limit;
             }
         }
-        Ok((
-            Course::new(environment, &self.device.port, path, self.interface, self.local)?,
-            interface,
-        ))
+        Ok((Course::new(environment, &self.device.port, path, self.interface, self.local)?, mtu))
     }
 
-    /// Checks that the addresses in a request's private data belong where it arrived. `way_back`
-    /// is the interface that `path` leaves through.
+    /// Checks that the addresses in a request's private data belong where it arrived.
     pub(super) fn check_ends(
         &self,
         environment: &mut dyn Environment,
         found: &Match<'_>,
         path: &PathRecord,
-        mut way_back: u32,
     ) -> Result<()> {
         if found.native {
             return Ok(());
@@ -74,13 +69,8 @@ impl Arrival {
         }
         let gids = (gid_of(environment, own), gid_of(environment, peer));
         if !self.local && gids != (path.source, path.destination) {
-            way_back = environment.route(Some(own), peer, self.scope(own, peer))?.interface;
+            environment.route(Some(own), peer, self.interface)?;
         }
-        ensure!(
-            way_back == self.interface,
-            EHOSTUNREACH,
-            "the route back to {peer} does not leave through the interface that has {own}"
-        );
         Ok(())
     }
 
@@ -90,10 +80,6 @@ impl Arrival {
         ensure!(unicast && address == address.to_canonical(), EINVAL, "{address} names no host");
         ensure!(self.local || !address.is_loopback(), EINVAL, "another host gave {address}");
         Ok(())
-    }
-
-    fn scope(&self, own: IpAddr, peer: IpAddr) -> u32 {
-        if is_link_local(own) || is_link_local(peer) { self.interface } else { 0 }
     }
 
     pub(super) fn proposal(&self, owner: Id, qp_type: QpType, primary: Course) -> Proposal {

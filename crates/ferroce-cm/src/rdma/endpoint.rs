@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use ferroce_types::cm::{PathRecord, PortSpace};
-use ferroce_types::{QpType, Result, ensure, error};
+use ferroce_types::{Mtu, QpType, Result, ensure, error};
 use ferroce_wire::private_data::service_id;
 
 use super::infiniband::IbEnds;
@@ -57,6 +57,8 @@ pub(super) struct Endpoint {
     /// Whether the destination is this host.
     pub(super) local: bool,
     pub(super) hop_limit: u8,
+    /// The largest that its route carries.
+    pub(super) mtu: Mtu,
     pub(super) lease: Option<Lease>,
     /// The primary path, then any alternate.
     pub(super) paths: Vec<PathRecord>,
@@ -87,6 +89,7 @@ impl Endpoint {
             interface: None,
             local: false,
             hop_limit: 0,
+            mtu: Mtu::Bytes4096,
             lease: None,
             paths: Vec::new(),
             connection: None,

@@ -134,7 +134,7 @@ impl Manager {
             let Ok(endpoint) = self.endpoints.live(id) else { continue };
             endpoint.state = State::Removed;
             self.tear_down(environment, id);
-            let cause = format!("interface {interface} is down or gone");
+            let cause = format!("interface {interface} is gone");
             self.emit(Event::failure(id, EventKind::DeviceRemoval, 0, cause));
         }
     }

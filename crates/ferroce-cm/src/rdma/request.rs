@@ -21,11 +21,13 @@ use crate::{Envelope, Environment, Event, EventDetail, Incoming};
 struct Refusal {
     reason: RejectReason,
     cause: String,
+    /// The largest MTU that would have been taken.
+    mtu: Option<Mtu>,
 }
 
 impl Refusal {
     fn new(reason: RejectReason, cause: impl Display) -> Self {
-        Self { reason, cause: cause.to_string() }
+        Self { reason, cause: cause.to_string(), mtu: None }
     }
 
     /// The port has a listener, and the request does not suit it.
@@ -34,7 +36,11 @@ impl Refusal {
     }
 
     fn log(&self, incoming: &Incoming<'_>) {
-        tracing::warn!("refusing a request from {}: {}", incoming.envelope.source, self.cause);
+        let (source, cause) = (incoming.envelope.source, &self.cause);
+        match self.mtu {
+            Some(_) => tracing::info!("asking {source} to try again: {cause}"),
+            None => tracing::warn!("refusing a request from {source}: {cause}"),
+        }
     }
 }
 
@@ -66,10 +72,11 @@ impl Manager {
             Ok(examined) => examined,
             Err(refusal) => {
                 refusal.log(incoming);
-                let Refusal { reason, .. } = refusal;
+                let Refusal { reason, mtu, .. } = refusal;
                 let gid = gid_of(environment, incoming.envelope.destination).0;
                 let information: &[u8] = match reason {
                     RejectReason::INVALID_GID | RejectReason::INVALID_ALTERNATE_GID => &gid,
+                    RejectReason::INVALID_MTU => &[mtu.map_or(0, Mtu::raw) << 4],
                     _ => &[],
                 };
                 ib::refuse(environment, incoming, mad.transaction, request, reason, information);
@@ -137,7 +144,7 @@ impl Manager {
                 .adopt(environment, ib::path_of(request, path, mtu))
                 .map_err(|error| Refusal::new(reason, error.cause()))
         };
-        let (primary, way_back) = usable(&request.primary, RejectReason::INVALID_GID)?;
+        let (primary, largest) = usable(&request.primary, RejectReason::INVALID_GID)?;
         let alternate = (request.alternate.local_lid != 0)
             .then(|| usable(&request.alternate, RejectReason::INVALID_ALTERNATE_GID))
             .transpose()?
@@ -146,7 +153,15 @@ impl Manager {
             request.qp_type().ok_or_else(|| Refusal::mismatch("its transport is unknown"))?;
         let found =
             self.find_listener(arrival, &primary, space, port, qp_type, &request.private_data)?;
-        arrival.check_ends(environment, &found, &primary.record, way_back).map_err(mismatch)?;
+        arrival.check_ends(environment, &found, &primary.record).map_err(mismatch)?;
+        // Large messages would be lost. Only ferroce, which marks its requests, then tries less.
+        if mtu > largest && request.qkey != 0 {
+            let cause = format!("the way back carries packets of only {} bytes", largest.bytes());
+            return Err(Refusal {
+                mtu: Some(largest),
+                ..Refusal::new(RejectReason::INVALID_MTU, cause)
+            });
+        }
 
         let proposal = Proposal {
             alternate,
@@ -177,10 +192,10 @@ impl Manager {
             pkey: request.pkey,
             ..PathRecord::default()
         };
-        let (primary, way_back) = arrival.adopt(environment, path).map_err(mismatch)?;
+        let (primary, _) = arrival.adopt(environment, path).map_err(mismatch)?;
         let found =
             self.find_listener(arrival, &primary, space, port, QpType::Ud, &request.private_data)?;
-        arrival.check_ends(environment, &found, &path, way_back).map_err(mismatch)?;
+        arrival.check_ends(environment, &found, &path).map_err(mismatch)?;
         if !self.listeners.has_room(found.listener) {
             return Err(Refusal::mismatch(format!("the backlog of {} is full", found.source)));
         }

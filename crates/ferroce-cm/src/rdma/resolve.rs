@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use ferroce_types::cm::{Address, EventKind, PathRecord};
-use ferroce_types::{Error, Result, Route, ensure};
+use ferroce_types::{Error, Mtu, Result, Route, ensure};
 
 use super::address::{
     DEFAULT_PKEY, device_with, gid_of, interface_with, ip_address, loopback_like, scope_of, scoped,
@@ -93,6 +93,7 @@ impl Manager {
         endpoint.interface = Some(interface);
         endpoint.local = route.local;
         endpoint.hop_limit = route.hop_limit;
+        endpoint.mtu = route.mtu.map_or(Mtu::Bytes4096, Mtu::for_interface);
         if environment.subnet().is_some() {
             return self.resolve_on_subnet(environment, id);
         }
@@ -138,7 +139,8 @@ impl Manager {
     pub(super) fn finish_route(&mut self, id: Id, found: Result<PathRecord>) {
         let Ok(endpoint) = self.endpoints.live(id) else { return };
         match found {
-            Ok(path) => {
+            Ok(mut path) => {
+                path.mtu = path.mtu.min(endpoint.mtu);
                 endpoint.paths = vec![path];
                 endpoint.state = State::RouteResolved;
                 self.emit(Event::new(id, EventKind::RouteResolved));
@@ -170,8 +172,7 @@ fn look_up(
     ensure!(from.is_ipv4() == to.is_ipv4(), EINVAL, "{from} and {to} are of different families");
     ensure!(to == to.to_canonical(), ENETUNREACH, "{to} is an IPv4 address: give it as AF_INET");
     let scope = match scope_of(destination) {
-        0 if to.is_multicast() => endpoint.interface.unwrap_or(0),
-        0 => scope_of(source),
+        0 => endpoint.interface.unwrap_or(scope_of(source)),
         scope => scope,
     };
     environment.route(Some(from).filter(|from| !from.is_unspecified()), to, scope)

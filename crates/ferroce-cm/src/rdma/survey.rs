@@ -1,5 +1,6 @@
 //! A list of the ids, for those who look on.
 
+use ferroce_types::QpType;
 use ferroce_types::cm::PortSpace;
 
 use super::endpoint::State;
@@ -12,6 +13,8 @@ pub struct IdStatus {
     pub id: Id,
     /// Its port space.
     pub space: PortSpace,
+    /// The type of its queue pair.
+    pub qp_type: QpType,
     /// Its state, in one word that is part of a public format.
     pub state: &'static str,
     /// Its addresses and device.
@@ -35,7 +38,13 @@ impl Manager {
                 State::Disconnected => "disconnected",
                 State::Removed => "removed",
             };
-            Some(IdStatus { id, space: endpoint.space, state, addresses: self.addresses(id).ok()? })
+            Some(IdStatus {
+                id,
+                space: endpoint.space,
+                qp_type: endpoint.qp_type,
+                state,
+                addresses: self.addresses(id).ok()?,
+            })
         };
         self.endpoints.matching(|_| true).into_iter().filter_map(status).collect()
     }

@@ -142,7 +142,7 @@ impl Environment for Host {
             self.interface_of(destination, 0).or(destination.is_loopback().then_some(LOOPBACK));
         if let Some(interface) = own {
             let source = source.unwrap_or(destination);
-            return Ok(Route { interface, source, hop_limit: 64, local: true });
+            return Ok(Route { interface, source, hop_limit: 64, mtu: None, local: true });
         }
         let (preferred, interface) = self.addresses[match destination {
             IpAddr::V4(ip) if ip.octets()[0] == 198 || ip.is_multicast() => 3,
@@ -151,7 +151,13 @@ impl Environment for Host {
             IpAddr::V6(ip) if ip.is_unique_local() => 5,
             _ => bail!(ENETUNREACH, "no route to {destination}"),
         }];
-        Ok(Route { interface, source: source.unwrap_or(preferred), hop_limit: 64, local: false })
+        Ok(Route {
+            interface,
+            source: source.unwrap_or(preferred),
+            hop_limit: 64,
+            mtu: None,
+            local: false,
+        })
     }
 
     fn ipv6_only(&self) -> bool {

@@ -76,7 +76,7 @@ fn a_header_whose_addresses_do_not_fit_the_interface_is_refused() {
         (source, [127, 0, 0, 1]),
         (source, [0; 4]),
         (source, [224, 0, 0, 1]),
-        (source, [10, 0, 0, 3]),
+        (source, [192, 0, 2, 3]),
         (destination, [127, 0, 0, 1]),
         (destination, [255; 4]),
         (destination, [10, 0, 0, 2]),

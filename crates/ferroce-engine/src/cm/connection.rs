@@ -177,8 +177,8 @@ impl<P: Platform> Entry<P> {
     ) -> Result<()> {
         self.require_no_queue_pair()?;
         let (mut attributes, mask) = machine.qp_attributes(world, self.id.key, QpState::Init)?;
-        let interface = machine.addresses(self.id.key)?.interface;
-        let device = interface.and_then(|index| world.engine.device_on(index));
+        let device =
+            world.engine.device_for_id(&machine.addresses(self.id.key)?, self.id.qp_type());
         let same = device.is_some_and(|device| Arc::ptr_eq(&device, queue_pair.context().device()));
         ensure!(same, EINVAL, "the queue pair is not on the id's device");
         attributes.access = access.unwrap_or(attributes.access);

@@ -185,7 +185,7 @@ impl<P: Platform> Id<P> {
     pub fn location(&self) -> Result<Location> {
         self.with(|machine, _, _| {
             let addresses = machine.addresses(self.key)?;
-            let device = addresses.interface.and_then(|index| self.engine.device_on(index));
+            let device = self.engine.device_for_id(&addresses, self.qp_type);
             Ok(Location { addresses, device, paths: machine.paths(self.key)? })
         })
     }

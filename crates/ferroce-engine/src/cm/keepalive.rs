@@ -189,7 +189,10 @@ impl Keepalive {
         };
         let [a, b, c, d] = self.mark(engine.platform()).to_be_bytes();
         let (flow, payload) = (&self.watch(peer).flow, &[a, b, c, d, kind, 0, 0, 0]);
-        engine.send_on_wire(&Parcel { header: &header, flow, payload, origin: Origin::Local });
+        engine.send_on_wire(
+            &Parcel { header: &header, flow, payload, origin: Origin::Local },
+            &engine.outbound(flow),
+        );
     }
 
     fn watch(&mut self, peer: Peer) -> &mut Watch {

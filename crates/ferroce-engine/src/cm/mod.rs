@@ -156,12 +156,14 @@ impl<P: Platform> Manager<P> {
         });
     }
 
-    pub fn handle_devices(&self, engine: &Arc<Engine<P>>) {
+    /// The ids on the interface `orphaned` have lost the device that stood in for its own.
+    pub fn handle_devices(&self, engine: &Arc<Engine<P>>, orphaned: Option<u32>) {
         let mut state = lock(&self.0);
-        let before = std::mem::replace(&mut state.devices, engine.devices());
+        let before = std::mem::replace(&mut state.devices, engine.all_devices());
         State::run(state, engine, |mut session| {
-            for device in before.iter().filter(|device| device.is_removed()) {
-                session.machine.handle_device_removal(&mut session.world, device.index());
+            let gone = before.iter().filter(|device| device.is_removed());
+            for interface in gone.map(|device| device.index()).chain(orphaned) {
+                session.machine.handle_device_removal(&mut session.world, interface);
             }
         });
     }

@@ -41,18 +41,14 @@ impl<P: Platform> Environment for World<'_, P> {
     }
 
     fn interface_of(&self, address: IpAddr, scope: u32) -> Option<u32> {
-        let interfaces = self.engine.devices().into_iter().map(|device| device.interface());
-        interfaces.filter(|interface| scope == 0 || interface.index == scope).find_map(
-            |interface| {
-                let has = interface.addresses.iter().any(|(own, _)| *own == address);
-                (has || (interface.loopback && address.is_loopback())).then_some(interface.index)
-            },
-        )
+        let device = self.engine.owner_of(address, scope)?;
+        device.admit(address);
+        Some(device.index())
     }
 
     fn route(&mut self, source: Option<IpAddr>, destination: IpAddr, scope: u32) -> Result<Route> {
         let platform = self.engine.platform();
-        let route = platform.route(source, destination, scope)?;
+        let route = self.engine.route(source, destination, scope)?;
         // A group has members on this host too, so it is of use without the wire.
         if !route.local && !destination.is_multicast() {
             platform.open_wire()?;
@@ -106,7 +102,7 @@ impl<P: Platform> Environment for World<'_, P> {
     }
 
     fn interfaces(&self) -> Vec<u32> {
-        self.engine.devices().iter().map(|device| device.index()).collect()
+        self.engine.all_devices().iter().map(|device| device.index()).collect()
     }
 
     fn ask_administrator(&mut self, interface: u32, mad: &[u8; 256]) -> Option<[u8; 256]> {

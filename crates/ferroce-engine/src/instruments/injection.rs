@@ -44,7 +44,7 @@ impl<P: Platform> Engine<P> {
             | Injection::PortDown(name)
             | Injection::Restore(name) => name,
         };
-        let present = self.devices().into_iter().find(|device| device.name() == name);
+        let present = self.all_devices().into_iter().find(|device| device.name() == name);
         let mut outages = lock(&self.instruments.outages);
         let earlier = outages.broken.extract_if(.., |outage| outage.device == name).last();
         let interface = present.map(|it| it.index()).or(earlier.map(|it| it.interface));

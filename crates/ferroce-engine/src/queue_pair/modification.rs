@@ -99,7 +99,7 @@ impl<P: Platform> QueuePair<P> {
                 if flow.flow_label == 0 {
                     flow.flow_label = default_flow_label(self.number, peer);
                 }
-                Some(self.engine.platform().wire_link(flow, peer)?)
+                Some(self.engine.platform().wire_link(&self.engine.outbound(flow), peer)?)
             }
         };
         if link.is_none() {

@@ -29,7 +29,7 @@ pub(super) fn describe(host: &Host) -> String {
 }
 
 fn id(host: &Host, (status, qp_number): &ConnectionStatus) -> String {
-    let device = status.addresses.interface.and_then(|index| host.engine().device_on(index));
+    let device = host.engine().device_for_id(&status.addresses, status.qp_type);
     let address = |address| match address {
         Address::Ip(address) => string(&address.to_string()),
         Address::Ib(address) => string(&format!("[{}]:{:#x}", address.gid, address.service_id)),

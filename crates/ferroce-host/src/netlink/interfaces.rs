@@ -1,86 +1,95 @@
-//! The interfaces that are up, with their addresses.
+//! From the kernel's links and addresses to interfaces: what each is for, and its best address.
 
 use std::net::IpAddr;
 
-use ferroce_types::Interface;
-use rustix::io;
+use ferroce_types::{Interface, InterfaceRole, is_routable};
+use rustc_hash::FxHashSet;
 
-use super::message::{Request, address, attribute, short_records, word};
-use super::route::ROUTE_LENGTH;
-use super::socket::Socket;
+use super::route::Exits;
+use super::table::{Address, Link, Table};
 
-/// The size of `ifinfomsg`.
-const LINK_LENGTH: usize = 16;
-/// The size of `ifaddrmsg`.
-const ADDRESS_LENGTH: usize = 8;
-const SKIP_STATISTICS: u32 = 1 << 3;
+/// How container engines and hypervisors start the names of the bridges that they make.
+const PRIVATE_BRIDGES: [&str; 9] =
+    ["docker", "podman", "cni", "virbr", "lxcbr", "lxdbr", "incusbr", "mpqemubr", "nerdctl"];
+/// They name the host's end of a container's cable `veth` and at least this many random letters.
+const RANDOM_LETTERS: usize = 6;
 
-/// In the order of their indexes, each with its IPv4 addresses first.
-pub fn list(socket: &mut Socket) -> io::Result<Vec<Interface>> {
-    let mut links = Request::dump(libc::RTM_GETLINK, &[0; LINK_LENGTH]);
-    // With a mask, the kernel also sizes its datagrams for the largest interface.
-    links.add(libc::IFLA_EXT_MASK, &SKIP_STATISTICS.to_ne_bytes());
-    let mut interfaces = socket.ask(&links, read_link)?;
-    let addresses =
-        socket.ask(&Request::dump(libc::RTM_GETADDR, &[0; ADDRESS_LENGTH]), read_address)?;
-    let routes = Request::dump(libc::RTM_GETROUTE, &[0; ROUTE_LENGTH]);
-    let exits = socket.ask(&routes, read_default_route)?.concat();
+/// The interfaces, by index. `identity` tells this host from all others.
+pub fn describe(table: &Table, exits: &Exits, identity: u64) -> Vec<Interface> {
+    let leads_out =
+        |port: &&Link| table.links.get(&port.master).is_some_and(|it| is_uplink(it, port));
+    let with_uplinks: FxHashSet<_> =
+        table.links.values().filter(leads_out).map(|port| port.master).collect();
+    let describe = |(&index, link): (&u32, &Link)| {
+        let role = match link.kind.as_str() {
+            kind if link.loopback || matches!(kind, "dummy" | "vrf") => InterfaceRole::Anchor,
+            "bridge" if !with_uplinks.contains(&index) => InterfaceRole::Inner,
+            _ if link.master != 0 && vrf_of(table, index) == 0 => InterfaceRole::Inner,
+            _ => InterfaceRole::Link,
+        };
+        let mut addresses = table.addresses.get(&index).cloned().unwrap_or_default();
+        addresses.sort_by_key(|address| rank(address, &exits.sources));
+        let is_source = addresses.iter().any(|address| exits.sources.contains(&address.ip));
+        let [first, ..] = link.hardware_address;
+        let is_unique = link.kind.is_empty() && first & 2 == 0 && link.hardware_address != [0; 6];
+        Interface {
+            index,
+            name: link.name.clone(),
+            hardware_address: link.hardware_address,
+            salt: if is_unique { 0 } else { mix(identity, &index.to_le_bytes()) },
+            mtu: link.mtu,
+            running: link.running,
+            loopback: link.loopback,
+            role,
+            vrf: vrf_of(table, index),
+            default_route: is_source || exits.interfaces.contains(&index),
+            addresses: addresses.iter().map(|it| (it.ip, it.prefix_length)).collect(),
+        }
+    };
+    let mut interfaces: Vec<_> = table.links.iter().map(describe).collect();
 
-    interfaces.sort_by_key(|interface| interface.index);
-    for (index, address, prefix_length) in addresses {
-        if let Ok(place) = interfaces.binary_search_by_key(&index, |interface| interface.index) {
-            interfaces[place].addresses.push((address, prefix_length));
+    // An anchor's packets to other hosts must fit through the links.
+    let links = interfaces.iter().filter(|it| it.role == InterfaceRole::Link && it.running);
+    let narrowest = links.min_by_key(|it| (!it.default_route, it.mtu)).map(|it| it.mtu);
+    for anchor in &mut interfaces {
+        if anchor.role == InterfaceRole::Anchor && anchor.is_numbered() {
+            anchor.mtu = narrowest.unwrap_or(anchor.mtu);
         }
     }
-    for interface in &mut interfaces {
-        interface.default_route = exits.contains(&interface.index);
+    interfaces
+}
+
+/// Whether a port of a bridge may lead to other hosts.
+fn is_uplink(bridge: &Link, port: &Link) -> bool {
+    match port.kind.as_str() {
+        "tun" | "dummy" | "netkit" => false,
+        "veth" => {
+            let random = |name: &str, start| {
+                name.strip_prefix(start).is_some_and(|rest| rest.len() >= RANDOM_LETTERS)
+            };
+            let dockers = bridge.name.strip_prefix("br-").is_some_and(|id| {
+                id.len() == 12 && id.bytes().all(|digit| digit.is_ascii_hexdigit())
+            });
+            let private = PRIVATE_BRIDGES.iter().any(|start| bridge.name.starts_with(start));
+            !(private || dockers || random(&port.name, "veth"))
+        }
+        _ => true,
     }
-    Ok(interfaces)
 }
 
-pub(super) fn read_link(body: &[u8]) -> Option<Interface> {
-    let (fixed, rest) = body.split_at_checked(LINK_LENGTH)?;
-    let flags = word(fixed, 8)? as i32;
-    let name = attribute(rest, libc::IFLA_IFNAME)?.split(|&byte| byte == 0).next()?;
-    let hardware_address = attribute(rest, libc::IFLA_ADDRESS).and_then(|it| it.try_into().ok());
-    (flags & libc::IFF_UP != 0).then_some(Interface {
-        index: word(fixed, 4)?,
-        name: String::from_utf8_lossy(name).into_owned(),
-        hardware_address: hardware_address.unwrap_or_default(),
-        mtu: word(attribute(rest, libc::IFLA_MTU)?, 0)?,
-        // IFF_RUNNING follows the carrier up to a second late.
-        running: flags & libc::IFF_LOWER_UP != 0,
-        loopback: flags & libc::IFF_LOOPBACK != 0,
-        default_route: false,
-        addresses: Vec::new(),
-    })
+fn vrf_of(table: &Table, index: u32) -> u32 {
+    let master = table.links.get(&index).map_or(0, |link| link.master);
+    let is_vrf = |index: &u32| table.links.get(index).is_some_and(|link| link.kind == "vrf");
+    [index, master].into_iter().find(is_vrf).unwrap_or(0)
 }
 
-pub(super) fn read_address(body: &[u8]) -> Option<(u32, IpAddr, u8)> {
-    let (fixed @ [family, prefix_length, flags, ..], rest) =
-        body.split_first_chunk::<ADDRESS_LENGTH>()?;
-    let unusable = u32::from(*flags) & (libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED) != 0;
-    if unusable || !is_ip(*family) {
-        return None;
-    }
-    // On a point-to-point link, IFA_ADDRESS is the peer's.
-    let own = attribute(rest, libc::IFA_LOCAL).or_else(|| attribute(rest, libc::IFA_ADDRESS))?;
-    Some((word(fixed, 4)?, address(own)?, *prefix_length))
+/// Puts first the addresses that other hosts are likeliest to reach.
+fn rank(address: &Address, default_sources: &[IpAddr]) -> impl Ord + use<> {
+    let Address { ip, avoided, secondary, .. } = *address;
+    (!is_routable(ip), avoided, ip.is_ipv6(), !default_sources.contains(&ip), secondary)
 }
 
-/// The interfaces that it leaves through, if this is a default route of the main table.
-pub(super) fn read_default_route(body: &[u8]) -> Option<Vec<u32>> {
-    let (&[family, prefix_length, _, _, table, _, _, kind, ..], rest) =
-        body.split_first_chunk::<ROUTE_LENGTH>()?;
-    if !is_ip(family) || (prefix_length, table, kind) != (0, libc::RT_TABLE_MAIN, libc::RTN_UNICAST)
-    {
-        return None;
-    }
-    let hops = short_records(attribute(rest, libc::RTA_MULTIPATH).unwrap_or_default());
-    let single = attribute(rest, libc::RTA_OIF).and_then(|value| word(value, 0));
-    Some(hops.filter_map(|hop| word(hop, 4)).chain(single).collect())
-}
-
-fn is_ip(family: u8) -> bool {
-    matches!(i32::from(family), libc::AF_INET | libc::AF_INET6)
+/// Adds `bytes` to a 64-bit FNV-1a hash, which all releases compute alike.
+pub fn mix(hash: u64, bytes: &[u8]) -> u64 {
+    bytes.iter().fold(hash, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3))
 }

@@ -105,6 +105,11 @@ fn half_word(bytes: &[u8], offset: usize) -> Option<u16> {
     bytes.get(offset..)?.first_chunk().copied().map(u16::from_ne_bytes)
 }
 
+/// An attribute's value as text, which ends at a NUL.
+pub fn text(value: &[u8]) -> String {
+    String::from_utf8_lossy(value.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
 /// An attribute's value as an address of either family.
 pub fn address(value: &[u8]) -> Option<IpAddr> {
     let ipv4 = <[u8; 4]>::try_from(value).map(IpAddr::from);

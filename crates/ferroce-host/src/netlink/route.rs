@@ -1,21 +1,50 @@
-//! One look-up in the routing table.
+//! Look-ups in the routing table. It is never listed, since it may hold millions of routes.
 
-use std::net::{IpAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV6};
 
 use ferroce_types::{Error, Result, Route, ensure, error};
 use rustix::io;
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
-use super::message::{Request, address, attribute, word};
+use super::message::{Request, address, attribute, short_records, word};
 use super::socket::Socket;
 use crate::namespace::Namespace;
 
 /// The size of `rtmsg`.
-pub const ROUTE_LENGTH: usize = 12;
+const ROUTE_LENGTH: usize = 12;
 /// Asks for the table's entry, not for the path made from it.
 const FIB_MATCH: u32 = 0x2000;
+const METRIC_MTU: u16 = 2;
 const METRIC_HOP_LIMIT: u16 = 10;
-const USUAL_HOP_LIMIT: u8 = 64;
+pub const USUAL_HOP_LIMIT: u8 = 64;
+/// Reserved addresses, which only a default route leads to. Nothing is sent to them.
+pub const FAR_AWAY: [IpAddr; 2] = [
+    IpAddr::V4(Ipv4Addr::new(255, 255, 255, 254)),
+    IpAddr::V6(Ipv6Addr::new(0x3fff, 0xfff, 0, 0, 0, 0, 0, 1)),
+];
+
+/// Where the default routes leave, and the source addresses that they take.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Exits {
+    pub interfaces: Vec<u32>,
+    pub sources: Vec<IpAddr>,
+}
+
+impl Exits {
+    pub fn find(socket: &mut Socket) -> Self {
+        let mut exits = Self::default();
+        for destination in FAR_AWAY {
+            let query = Query { source: None, destination, interface: 0 };
+            let Ok(path @ Reply { local: false, .. }) = query.ask(socket, 0) else { continue };
+            exits.interfaces.extend(path.interface);
+            exits
+                .interfaces
+                .extend(query.ask(socket, FIB_MATCH).into_iter().flat_map(|it| it.hops));
+            exits.sources.extend(path.source);
+        }
+        exits
+    }
+}
 
 /// What a caller asks of the routing table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +59,9 @@ pub(super) struct Reply {
     interface: Option<u32>,
     source: Option<IpAddr>,
     hop_limit: Option<u8>,
+    mtu: Option<u32>,
+    /// The interfaces of an entry that has several next hops.
+    hops: Vec<u32>,
 }
 
 impl Query {
@@ -44,6 +76,17 @@ impl Query {
             Some(source) => Error::system(format!("routing from {source} to {destination}"), error),
             None => Error::system(format!("routing to {destination}"), error),
         })?;
+        // Given an interface with no route, IPv4 assumes that the destination is its neighbour.
+        if self.interface != 0 && destination.is_ipv4() && !destination.is_multicast() {
+            let unrouted =
+                self.ask(socket, FIB_MATCH).is_err_and(|it| it == io::Errno::HOSTUNREACH);
+            ensure!(
+                !unrouted,
+                ENETUNREACH,
+                "interface {} has no route to {destination}",
+                self.interface
+            );
+        }
         // The path to this host goes through loopback, but the entry names the address's interface.
         let entry = reply.local.then(|| self.ask(socket, FIB_MATCH).ok()).flatten();
         let interface = (entry.and_then(|entry| entry.interface).or(reply.interface))
@@ -54,7 +97,7 @@ impl Query {
         let hop_limit = (reply.hop_limit)
             .or_else(|| default_hop_limit(namespace, destination, interface))
             .unwrap_or(USUAL_HOP_LIMIT);
-        Ok(Route { interface, source, hop_limit, local: reply.local })
+        Ok(Route { interface, source, hop_limit, mtu: reply.mtu, local: reply.local })
     }
 
     fn ask(&self, socket: &mut Socket, flags: u32) -> io::Result<Reply> {
@@ -80,17 +123,20 @@ impl Query {
 pub(super) fn read_reply(body: &[u8]) -> Option<Reply> {
     let (&[.., kind, _, _, _, _], rest) = body.split_first_chunk::<ROUTE_LENGTH>()?;
     let metrics = attribute(rest, libc::RTA_METRICS).unwrap_or_default();
-    let hop_limit = attribute(metrics, METRIC_HOP_LIMIT).and_then(|value| word(value, 0));
+    let metric = |kind| word(attribute(metrics, kind)?, 0);
+    let hops = short_records(attribute(rest, libc::RTA_MULTIPATH).unwrap_or_default());
     Some(Reply {
         local: kind == libc::RTN_LOCAL,
         interface: attribute(rest, libc::RTA_OIF).and_then(|value| word(value, 0)),
         source: attribute(rest, libc::RTA_PREFSRC).and_then(address),
-        hop_limit: hop_limit.and_then(|limit| limit.try_into().ok()),
+        hop_limit: metric(METRIC_HOP_LIMIT).and_then(|limit| limit.try_into().ok()),
+        mtu: metric(METRIC_MTU),
+        hops: hops.filter_map(|hop| word(hop, 4)).collect(),
     })
 }
 
 /// What a socket would use, which needs no `/proc`. Nothing is sent.
-fn default_hop_limit(namespace: &Namespace, destination: IpAddr, interface: u32) -> Option<u8> {
+pub fn default_hop_limit(namespace: &Namespace, destination: IpAddr, interface: u32) -> Option<u8> {
     let IpAddr::V6(destination) = destination else {
         let socket = namespace.socket(AddressFamily::INET, SocketType::DGRAM, None).ok()?;
         return sockopt::ip_ttl(&socket).ok()?.try_into().ok();

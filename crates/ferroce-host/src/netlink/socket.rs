@@ -10,7 +10,7 @@ use super::message::{Request, messages, word};
 use crate::descriptor::Descriptor;
 use crate::namespace::Namespace;
 
-/// The largest datagram that the kernel makes.
+/// The kernel fills datagrams up to this size, and makes larger ones only for one large message.
 const BUFFER_SIZE: usize = 32 << 10;
 const DUMP_ATTEMPTS: u32 = 8;
 
@@ -50,11 +50,10 @@ impl Socket {
         let (bytes, kernel) = (request.emit(self.sequence), SocketAddrNetlink::new(0, 0));
         rustix::net::sendto(&self.descriptor, &bytes, SendFlags::empty(), &kernel)?;
 
-        let mut buffer = Vec::with_capacity(BUFFER_SIZE);
+        let mut buffer = Vec::new();
         let mut consistent = true;
         loop {
-            buffer.clear();
-            rustix::net::recv(&self.descriptor, spare_capacity(&mut buffer), RecvFlags::empty())?;
+            receive(&self.descriptor, &mut buffer)?;
             for message in messages(&buffer).filter(|message| message.sequence == self.sequence) {
                 consistent &= message.flags & libc::NLM_F_DUMP_INTR == 0;
                 if matches!(message.kind, libc::NLMSG_ERROR | libc::NLMSG_DONE) {
@@ -70,4 +69,12 @@ impl Socket {
             }
         }
     }
+}
+
+/// Makes `buffer` the next datagram, whatever its size.
+pub fn receive(socket: &Descriptor, buffer: &mut Vec<u8>) -> io::Result<()> {
+    let (_, length) = rustix::net::recv(socket, &mut [0; 1], RecvFlags::PEEK | RecvFlags::TRUNC)?;
+    buffer.clear();
+    buffer.reserve(length.max(BUFFER_SIZE));
+    rustix::net::recv(socket, spare_capacity(buffer), RecvFlags::empty()).map(drop)
 }

@@ -1,20 +1,39 @@
 //! Memberships of IP multicast groups.
+//!
+//! A socket may be in only 20 IPv4 groups, but the receiver hears every group that the host is in.
+//! So sockets with no port hold those memberships, as many as it takes.
 
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
-use ferroce_types::{Error, Result, ensure, error};
-use rustix::io::Errno;
+use ferroce_types::{Error, Result, ensure};
+use rustc_hash::FxHashMap;
+use rustix::io::{self, Errno};
+use rustix::net::{AddressFamily, SocketType};
 
 use super::sockets::Family;
 use super::{Wire, lock, system};
+use crate::descriptor::Descriptor;
+
+/// A group, and the interface that it is joined on.
+type Key = (IpAddr, u32);
+
+/// The groups that a process is in.
+#[derive(Debug, Default)]
+pub struct Groups(FxHashMap<Key, Joined>);
+
+#[derive(Debug)]
+struct Joined {
+    count: usize,
+    /// The socket that is in an IPv4 group.
+    holder: Option<Arc<Descriptor>>,
+}
 
 /// Keeps this process in an IP multicast group until it is dropped.
 #[derive(Debug)]
 pub struct Membership {
     wire: Weak<Wire>,
-    group: IpAddr,
-    interface: u32,
+    key: Key,
 }
 
 impl Wire {
@@ -23,38 +42,53 @@ impl Wire {
     pub fn join_group(self: &Arc<Self>, group: IpAddr, interface: u32) -> Result<Membership> {
         let group = group.to_canonical();
         ensure!(group.is_multicast(), EINVAL, "{group} is not a multicast address");
-        let mut groups = lock(&self.groups);
-        if !groups.contains_key(&(group, interface)) {
-            self.set_membership(group, interface, true)?;
+        let (mut groups, key) = (lock(&self.groups), (group, interface));
+        if let Some(joined) = groups.0.get_mut(&key) {
+            joined.count += 1;
+        } else {
+            let holder = self.join_anew(&groups, key)?;
+            groups.0.insert(key, Joined { count: 1, holder });
         }
-        *groups.entry((group, interface)).or_default() += 1;
-        Ok(Membership { wire: Arc::downgrade(self), group, interface })
+        Ok(Membership { wire: Arc::downgrade(self), key })
     }
 
-    fn set_membership(&self, group: IpAddr, interface: u32, member: bool) -> Result<()> {
-        let index = interface.to_ne_bytes();
-        let (level, [leave, join], request) = match group {
-            IpAddr::V4(group) => (
-                libc::SOL_IP,
-                [libc::IP_DROP_MEMBERSHIP, libc::IP_ADD_MEMBERSHIP],
-                [group.octets(), [0; 4], index].concat(),
-            ),
-            IpAddr::V6(group) => (
-                libc::SOL_IPV6,
-                [libc::IPV6_DROP_MEMBERSHIP, libc::IPV6_ADD_MEMBERSHIP],
-                [&group.octets()[..], &index].concat(),
-            ),
-        };
-        let socket = self.socket(Family::of(group))?;
-        match system::set_option(socket, level, if member { join } else { leave }, &request) {
-            Ok(()) => Ok(()),
-            Err(Errno::NOBUFS) => Err(error!(
-                ENOBUFS,
-                "too many groups to join {group}: raise net.ipv4.igmp_max_memberships"
-            )),
-            Err(error) => Err(Error::system(format_args!("changing membership of {group}"), error)),
+    fn join_anew(&self, groups: &Groups, key: Key) -> Result<Option<Arc<Descriptor>>> {
+        let failed = |error| Error::system(format_args!("joining group {}", key.0), error);
+        let receiver = self.socket(Family::of(key.0))?;
+        if key.0.is_ipv6() {
+            return set_membership(receiver, key, true).map(|()| None).map_err(failed);
         }
+        let mut holders: Vec<_> = groups.0.values().filter_map(|it| it.holder.as_ref()).collect();
+        holders.sort_by_key(|holder| Arc::as_ptr(holder));
+        holders.dedup_by_key(|holder| Arc::as_ptr(holder));
+        for holder in holders {
+            match set_membership(holder, key, true) {
+                Ok(()) => return Ok(Some(Arc::clone(holder))),
+                Err(Errno::NOBUFS) => {}
+                Err(error) => return Err(failed(error)),
+            }
+        }
+        let holder = self.namespace.socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+        set_membership(&holder, key, true).map_err(failed)?;
+        Ok(Some(Arc::new(holder)))
     }
+}
+
+fn set_membership(socket: &Descriptor, (group, interface): Key, member: bool) -> io::Result<()> {
+    let index = interface.to_ne_bytes();
+    let (level, [leave, join], request) = match group {
+        IpAddr::V4(group) => (
+            libc::SOL_IP,
+            [libc::IP_DROP_MEMBERSHIP, libc::IP_ADD_MEMBERSHIP],
+            [group.octets(), [0; 4], index].concat(),
+        ),
+        IpAddr::V6(group) => (
+            libc::SOL_IPV6,
+            [libc::IPV6_DROP_MEMBERSHIP, libc::IPV6_ADD_MEMBERSHIP],
+            [&group.octets()[..], &index].concat(),
+        ),
+    };
+    system::set_option(socket, level, if member { join } else { leave }, &request)
 }
 
 impl Drop for Membership {
@@ -62,15 +96,16 @@ impl Drop for Membership {
         let Some(wire) = self.wire.upgrade().filter(|wire| !wire.ipv4.is_inherited()) else {
             return;
         };
-        let (mut groups, key) = (lock(&wire.groups), (self.group, self.interface));
-        match groups.get_mut(&key) {
-            Some(count) if *count > 1 => *count -= 1,
-            _ => {
-                groups.remove(&key);
-                if let Err(error) = wire.set_membership(self.group, self.interface, false) {
-                    tracing::debug!("{error}");
-                }
+        let mut groups = lock(&wire.groups);
+        let Some(joined) = groups.0.get_mut(&self.key) else { return };
+        joined.count -= 1;
+        if joined.count == 0 {
+            if let Some(socket) = joined.holder.as_deref().or(wire.socket(Family::V6).ok())
+                && let Err(error) = set_membership(socket, self.key, false)
+            {
+                tracing::debug!("leaving group {}: {error}", self.key.0);
             }
+            groups.0.remove(&self.key);
         }
     }
 }

@@ -15,14 +15,12 @@ mod tests;
 
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
-use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 
 use ferroce_engine::Flow;
 use ferroce_types::{Result, ensure, error};
 use ferroce_wire::packet::UDP_PORT;
-use rustc_hash::FxHashMap;
 
 use self::counters::Counters;
 pub use self::counters::WireCounters;
@@ -31,6 +29,7 @@ pub use self::inbox::WireInbox;
 pub use self::link::{WireLink, WireOutlet};
 use self::sockets::{Family, Source};
 use self::steering::Steering;
+pub(crate) use self::system::set_option;
 use self::system::{MAX_RECEIVES, Receipt, SLOT_SIZE};
 use crate::descriptor::Descriptor;
 use crate::namespace::Namespace;
@@ -53,8 +52,7 @@ pub struct Wire {
     receive_capacity: usize,
     receiver: Mutex<Receiver>,
     steering: Mutex<Steering>,
-    /// How often each group has been joined on each interface.
-    groups: Mutex<FxHashMap<(IpAddr, u32), usize>>,
+    groups: Mutex<groups::Groups>,
     counters: Arc<Counters>,
 }
 

@@ -81,14 +81,17 @@ fn devices_lists_each_interface() {
     let row = |name| table.lines().find(|line| line.starts_with(name)).unwrap_or_default();
     assert!(table.starts_with("Devices of the software back end"), "{table}");
     assert!(row("fe_eth0").contains(&format!("{}, {}", host.ipv4(), host.ipv6())), "{table}");
-    assert!(row("fe_lo").contains("active") && row("fe_lo").contains("127.0.0.1"), "{table}");
+    assert!(
+        row("fe_eth0").contains("active") && table.ends_with("with --devices: lo\n"),
+        "{table}"
+    );
 
     let json = software(&host, "devices --json").succeeds().stdout;
     let read = "import json, sys; it = json.loads(sys.argv[1]); port = it['devices'][0]['ports'][0]; \
                 print(it['backend'], len(it['devices']), port['mtu'], port['gids'][0]['type'])";
     assert_eq!(
         host.user("python3 -c").arg(read).arg(json).succeeds().stdout,
-        "software 2 1024 roce-v2\n"
+        "software 1 1024 roce-v2\n"
     );
 }
 

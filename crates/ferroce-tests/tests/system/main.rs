@@ -10,6 +10,7 @@ mod first_steps;
 mod harness;
 mod infiniband;
 mod instruments;
+mod network;
 mod programs;
 mod rsockets;
 mod sandboxes;

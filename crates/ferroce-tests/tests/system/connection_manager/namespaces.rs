@@ -44,7 +44,7 @@ fn a_loopback_listener_stays_off_the_network() {
     let _other = hold(&server, "id tcp bind 0.0.0.0 5002 listen");
     assert_eq!(connect(&client, server.ipv4(), 5001), "REJECTED 8");
     assert_eq!(connect(&server, "127.0.0.1", 5001), "ESTABLISHED 0");
-    assert_has(&listener.succeeds().stdout, "from 127.0.0.1 to 127.0.0.1 on fe_lo");
+    assert_has(&listener.succeeds().stdout, "from 127.0.0.1 to 127.0.0.1 on fe_eth0");
 }
 
 #[test]

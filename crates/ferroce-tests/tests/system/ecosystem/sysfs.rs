@@ -20,7 +20,7 @@ fn ordinary_tools_read_a_device_as_the_kernel_shows_it() {
          test -c /dev/infiniband/$(ls {folder}/device/infiniband_verbs)
          find /sys/class/infiniband -name node_guid | wc -l"
     );
-    assert_eq!(shell(&host, &script), "4: ACTIVE\nEthernet\n0xffff\nRoCE v2\neth0\neth0\n2\n");
+    assert_eq!(shell(&host, &script), "4: ACTIVE\nEthernet\n0xffff\nRoCE v2\neth0\neth0\n1\n");
 }
 
 #[test]
