@@ -9,7 +9,6 @@
 
 mod address;
 mod blocks;
-mod brief_lock;
 pub mod cm;
 mod completion_queue;
 mod context;
@@ -35,7 +34,6 @@ mod timers;
 mod xrc;
 
 pub use address::AddressHandle;
-pub use brief_lock::{BriefGuard, BriefLock};
 pub use completion_queue::{CompletionChannel, CompletionQueue, CompletionQueueSetup};
 pub use context::Context;
 pub use device::Device;
@@ -45,7 +43,9 @@ pub use drops::{DropCause, Drops};
 pub use engine::Engine;
 pub use event_queue::EventQueue;
 pub use events::{AsyncEvent, EventSource, Unacknowledged};
-pub use ferroce_transport::{Binding, SendData, SendOperation, Target, WindowKind};
+pub use ferroce_transport::{
+    Binding, BriefGuard, BriefLock, SendData, SendOperation, Target, WindowKind,
+};
 pub use instruments::{ConnectionStatus, Faults, Injection, QueuePairStatus, Recorder};
 pub use memory::{MemoryRegion, MemoryWindow};
 pub use offer::Offer;

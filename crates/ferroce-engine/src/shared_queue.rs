@@ -136,6 +136,7 @@ impl<P: Platform> SharedQueue<P> {
         }
         if let Some(Xrc { domain, completions }) = &self.xrc {
             domain.remove_queue(self.number);
+            engine.all_queue_pairs().iter().for_each(|qp| qp.forget_shared_queue(self.number));
             completions.lifetime.release();
         }
         self.domain.context().settle_events(&self.source, WHAT);

@@ -3,33 +3,32 @@
 use std::sync::Arc;
 
 use ferroce_types::{Access, RemoteAddress, Sge};
+use rustc_hash::FxHashMap;
 
 use crate::keys::Grant;
-use crate::{Fault, Gather, KeyTable, Memory, Payload, Piece};
+use crate::{BriefGuard, Fault, Gather, KeyTable, Memory, Payload, Piece};
 
-const ENTRIES: usize = 4;
+/// Each deregistration looks through them all.
+const MOST_GRANTS: usize = 4096;
 const REMOTE: Access = Access::REMOTE_WRITE.union(Access::REMOTE_READ).union(Access::REMOTE_ATOMIC);
 
-/// The grants that one queue pair used last.
+/// The grants that one queue pair has used, by the slots of their keys.
 pub(crate) struct KeyCache<M> {
     qp: u32,
-    grants: [Option<Arc<Grant<M>>>; ENTRIES],
-    victim: usize,
+    grants: FxHashMap<u32, Arc<Grant<M>>>,
 }
 
 impl<M: Memory> KeyCache<M> {
     pub(crate) fn new(qp: u32) -> Self {
-        Self { qp, grants: Default::default(), victim: 0 }
+        Self { qp, grants: FxHashMap::default() }
     }
 
     pub(crate) fn forget_withdrawn(&mut self) {
-        for grant in &mut self.grants {
-            grant.take_if(|grant| !grant.is_valid());
-        }
+        self.grants.retain(|_, grant| grant.is_valid());
     }
 
     pub(crate) fn clear(&mut self) {
-        self.grants = Default::default();
+        self.grants = FxHashMap::default();
     }
 
     /// Access on behalf of the protection domain `domain`.
@@ -38,21 +37,30 @@ impl<M: Memory> KeyCache<M> {
         Keys { cache: self, table, domain }
     }
 
+    /// The memory of `range`, if it lies in a region that has been used before and allows this.
     #[inline(always)]
-    fn grant(&mut self, table: &KeyTable<M>, key: u32) -> Option<&Grant<M>> {
-        let cached = self.grants.iter().position(|grant| {
-            grant.as_ref().is_some_and(|grant| grant.key == key && grant.is_valid())
-        });
-        let index = cached.or_else(|| self.load(table, key))?;
-        self.grants[index].as_deref()
+    pub(crate) fn known(&self, domain: u32, range: Sge, right: Access) -> Option<(&M, u64)> {
+        let grant = self.cached(range.key)?;
+        let allows = grant.domain == domain && !grant.is_window && grant.access.contains(right);
+        Some((grant.memory(), grant.locate(range.address, range.length.into()).filter(|_| allows)?))
     }
 
-    #[cold]
-    fn load(&mut self, table: &KeyTable<M>, key: u32) -> Option<usize> {
-        let grant = table.look_up(key, self.qp)?;
-        self.victim = (self.victim + 1) % ENTRIES;
-        self.grants[self.victim] = Some(grant);
-        Some(self.victim)
+    #[inline(always)]
+    fn cached(&self, key: u32) -> Option<&Grant<M>> {
+        let grant = self.grants.get(&(key >> 8))?;
+        (grant.key == key && grant.is_valid()).then_some(grant)
+    }
+
+    #[inline]
+    fn grant(&mut self, table: &KeyTable<M>, key: u32) -> Option<&Grant<M>> {
+        if self.cached(key).is_none() {
+            let grant = table.look_up(key, self.qp)?;
+            if self.grants.len() == MOST_GRANTS {
+                self.grants.clear();
+            }
+            self.grants.insert(key >> 8, grant);
+        }
+        self.cached(key)
     }
 }
 
@@ -61,7 +69,8 @@ pub(crate) struct Span<'a, M> {
     pub(crate) memory: &'a M,
     pub(crate) offset: u64,
     pub(crate) length: u32,
-    pub(crate) is_window: bool,
+    /// Keeps the window open that it lies in.
+    pub(crate) window: Option<BriefGuard<'a, ()>>,
     region_key: u32,
 }
 
@@ -96,7 +105,6 @@ impl<M: Memory> Keys<'_, M> {
     }
 
     /// Checks access to `range`, and logs a refusal.
-    #[inline(always)]
     pub(crate) fn check(&mut self, range: Sge, right: Access) -> Option<Span<'_, M>> {
         let qp = self.cache.qp;
         let cause = match self.cache.grant(self.table, range.key) {
@@ -109,8 +117,12 @@ impl<M: Memory> Keys<'_, M> {
             Some(grant) => match grant.locate(range.address, range.length.into()) {
                 Some(offset) => {
                     let (memory, region_key) = (grant.memory(), grant.region_key());
-                    let (length, is_window) = (range.length, grant.is_window);
-                    return Some(Span { memory, offset, length, is_window, region_key });
+                    let (length, window) =
+                        (range.length, grant.is_window.then(|| grant.in_use.lock()));
+                    if grant.is_valid() {
+                        return Some(Span { memory, offset, length, window, region_key });
+                    }
+                    "the key has just been invalidated"
                 }
                 None => "the range is outside the region",
             },

@@ -3,6 +3,7 @@
 //! Queue pairs cache the grants that they use and touch memory only under their own lock, so the
 //! data path shares no lock. Each region therefore remembers which queue pairs have looked it up,
 //! and whoever removes it must then make each of them [forget](crate::QueuePair::forget_key) it.
+//! A window is closed under another queue pair's lock, so it has a lock of its own to wait on.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockWriteGuard};
@@ -10,7 +11,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockWriteGuard};
 use ferroce_types::{Access, Result, bail, ensure, limits};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Binding, Memory};
+use crate::{Binding, BriefLock, Memory};
 
 /// How a window is bound and unbound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +41,8 @@ pub(crate) struct Grant<M> {
     length: u64,
     offset: u64,
     valid: AtomicBool,
+    /// Held over each access through a window.
+    pub(crate) in_use: BriefLock<()>,
     registration: Arc<Registration<M>>,
 }
 
@@ -67,9 +70,11 @@ impl<M> Grant<M> {
         (length <= self.length.checked_sub(within)?).then_some(self.offset + within)
     }
 
+    /// Once this returns for a window, no byte passes through it.
     fn withdraw(&self) {
         self.valid.store(false, Ordering::Release);
         if self.is_window {
+            drop(self.in_use.lock());
             self.registration.windows.fetch_sub(1, Ordering::Relaxed);
         }
     }
@@ -124,6 +129,7 @@ impl<M: Memory> KeyTable<M> {
             length,
             offset: 0,
             valid: true.into(),
+            in_use: BriefLock::default(),
             registration,
         };
         slots.insert(key >> 8, Slot::Region(Arc::new(grant)));
@@ -150,7 +156,9 @@ impl<M: Memory> KeyTable<M> {
             let windows = grant.registration.windows.load(Ordering::Relaxed);
             ensure!(windows == 0, EBUSY, "{windows} memory windows are still bound to the region");
         }
-        match slots.remove(&(key >> 8)) {
+        let removed = slots.remove(&(key >> 8));
+        drop(slots);
+        match removed {
             Some(Slot::Region(grant) | Slot::Window { bound: Some(grant), .. }) => {
                 grant.withdraw();
                 Ok(grant.users())
@@ -201,9 +209,9 @@ impl<M: Memory> KeyTable<M> {
         }
         let only_qp = (*kind == WindowKind::Type2).then_some(qp);
         let grant = region.map(|region| window(&region, binding, domain, only_qp)).transpose()?;
-        if let Some(old) = std::mem::replace(bound, grant) {
-            old.withdraw();
-        }
+        let old = std::mem::replace(bound, grant);
+        drop(slots);
+        old.inspect(|old| old.withdraw());
         Ok(())
     }
 
@@ -215,6 +223,7 @@ impl<M: Memory> KeyTable<M> {
             return Err("the key to invalidate is not a type 2 window's");
         };
         let grant = bound.take_if(|grant| grant.key == key && grant.domain == domain);
+        drop(slots);
         grant.ok_or("the key to invalidate is not bound in this protection domain")?.withdraw();
         Ok(())
     }
@@ -265,6 +274,7 @@ fn window<M>(
         length: binding.length,
         offset,
         valid: true.into(),
+        in_use: BriefLock::default(),
         registration: Arc::clone(&region.registration),
     }))
 }

@@ -3,6 +3,7 @@
 //! Internal to ferroce, with no stable interface. [`QueuePair`] is the entry point.
 #![forbid(unsafe_code)]
 
+mod brief_lock;
 mod congestion;
 mod environment;
 mod key_cache;
@@ -16,11 +17,12 @@ mod request;
 mod send_queue;
 mod transition;
 
+pub use brief_lock::{BriefGuard, BriefLock, ON_PAUSE, pause};
 pub use congestion::Congestion;
 pub use environment::{Environment, Ignored};
 pub use keys::{KeyTable, WindowKind};
 pub use memory::{Atomic, Fault, Memory, Payload};
 pub use outlet::{Discard, Gather, Outlet, Piece};
-pub use queue_pair::{Datagram, QueuePair, Setup, Traffic, Unfinished};
+pub use queue_pair::{Datagram, Message, QueuePair, Setup, Traffic, Unfinished};
 pub use receive_queue::{Receive, ReceiveQueue};
 pub use request::{Binding, SendData, SendOperation, SendRequest, Target};

@@ -17,6 +17,12 @@ pub trait Outlet<M: Memory> {
         self.room(wanted)
     }
 
+    /// As [`room`](Self::room), for the answer to a READ, which must take its data no sooner than
+    /// earlier answers do. The link lends it only if it `may_lend`.
+    fn room_to_answer(&mut self, wanted: u32, _may_lend: bool) -> Option<u32> {
+        self.room(wanted)
+    }
+
     /// Says that the queue pair is streaming, so that throughput matters more than latency.
     fn expect_more(&mut self) {}
 
@@ -63,7 +69,7 @@ impl<M: Memory> Piece<'_, M> {
 
     /// Fills `into` with its bytes from `start` on.
     #[inline]
-    pub fn read(&self, start: usize, into: &mut [u8]) -> Result<(), Fault> {
+    pub fn read_at(&self, start: usize, into: &mut [u8]) -> Result<(), Fault> {
         match self {
             Self::Bytes(bytes) => {
                 into.copy_from_slice(bytes.get(start..start + into.len()).ok_or(Fault::Local)?);
@@ -84,7 +90,7 @@ pub trait Gather<M: Memory>: Sized {
         let mut filled = 0;
         self.for_each(|piece| {
             let end = filled + piece.length();
-            piece.read(0, into.get_mut(filled..end).ok_or(Fault::Local)?)?;
+            piece.read_at(0, into.get_mut(filled..end).ok_or(Fault::Local)?)?;
             filled = end;
             Ok(())
         })
@@ -98,6 +104,16 @@ impl<M: Memory> Gather<M> for &[u8] {
         mut sink: impl FnMut(Piece<'_, M>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         if self.is_empty() { Ok(()) } else { sink(Piece::Bytes(self)) }
+    }
+}
+
+impl<M: Memory> Gather<M> for Piece<'_, M> {
+    #[inline(always)]
+    fn for_each(
+        self,
+        mut sink: impl FnMut(Piece<'_, M>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        if self.length() == 0 { Ok(()) } else { sink(self) }
     }
 }
 

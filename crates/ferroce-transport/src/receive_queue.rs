@@ -9,8 +9,15 @@ use ferroce_types::{Result, Sge, ensure};
 pub struct Receive {
     pub(crate) id: u64,
     pub(crate) domain: u32,
-    pub(crate) sges: Vec<Sge>,
-    pub(crate) capacity: u64,
+    /// Its scatter list: the first entry, which may be empty, and the rest.
+    pub(crate) first: Sge,
+    rest: Vec<Sge>,
+}
+
+impl Receive {
+    pub(crate) fn list(&self) -> impl Iterator<Item = Sge> {
+        [self.first].into_iter().chain(self.rest.iter().copied())
+    }
 }
 
 /// Posted receives, oldest first. It grows to its limit only as it is used.
@@ -19,7 +26,8 @@ pub struct ReceiveQueue {
     domain: u32,
     most_requests: u32,
     most_sges: u32,
-    requests: VecDeque<(u64, usize)>,
+    /// Each one's id and first scatter entry, and how many more it has in `sges`.
+    requests: VecDeque<(u64, Sge, usize)>,
     sges: VecDeque<Sge>,
 }
 
@@ -49,7 +57,7 @@ impl ReceiveQueue {
     }
 
     /// Adds a receive.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, id: u64, sges: &[Sge]) -> Result<()> {
         let (count, most) = (sges.len(), self.most_sges);
         ensure!(
@@ -59,26 +67,29 @@ impl ReceiveQueue {
         );
         let most = self.most_requests;
         ensure!(self.waiting() < most, ENOMEM, "the receive queue is full, with {most} requests");
-        self.requests.push_back((id, count));
-        for sge in sges {
-            self.sges.push_back(*sge);
+        let (first, rest) = sges.split_first().map_or_else(Default::default, |(a, b)| (*a, b));
+        self.requests.push_back((id, first, rest.len()));
+        if !rest.is_empty() {
+            self.sges.extend(rest);
         }
         Ok(())
     }
 
     /// Moves the oldest receive to `into`, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, into: &mut Receive) -> bool {
-        let Some((id, count)) = self.requests.pop_front() else { return false };
-        into.id = id;
-        into.domain = self.domain;
-        into.capacity = 0;
-        into.sges.clear();
-        for sge in (0..count).map_while(|_| self.sges.pop_front()) {
-            into.capacity += u64::from(sge.length);
-            into.sges.push(sge);
+        let Some((id, first, more)) = self.requests.pop_front() else { return false };
+        (into.id, into.domain, into.first) = (id, self.domain, first);
+        into.rest.clear();
+        if more > 0 {
+            self.take_rest(more, into);
         }
         true
+    }
+
+    #[inline(never)]
+    fn take_rest(&mut self, count: usize, into: &mut Receive) {
+        into.rest.extend(self.sges.drain(..count));
     }
 
     pub(crate) fn clear(&mut self) {

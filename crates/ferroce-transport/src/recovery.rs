@@ -67,6 +67,12 @@ impl Recovery {
         self.is_lossy() || oldest < self.suspect_until
     }
 
+    /// Whether no window, timer or wait has any say in what is sent.
+    #[inline]
+    pub(crate) fn is_calm(&self, oldest: u64) -> bool {
+        !self.is_timed(oldest) && !self.probing && self.not_ready_until.is_none()
+    }
+
     pub(crate) fn suspect(&mut self, until: u64) {
         self.suspect_until = until;
     }

@@ -23,12 +23,12 @@ pub(crate) struct Work<A> {
     pub(crate) data: Stored,
 }
 
-/// Where a request's gather list or inline bytes lie, counted from the first ever stored.
+/// A request's gather list or inline bytes. Places count from the first item ever stored.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Stored {
-    inline: bool,
-    start: u32,
-    count: u32,
+pub(crate) enum Stored {
+    One(Sge),
+    List { start: u32, count: u32 },
+    Inline { start: u32, count: u32 },
 }
 
 /// A queue of items addressed by their place among all that were ever pushed.
@@ -53,8 +53,6 @@ impl<T> Store<T> {
     fn pop(&mut self, count: u32) {
         if count as usize == self.items.len() {
             self.items.clear();
-        } else if count == 1 {
-            self.items.pop_front();
         } else {
             self.items.drain(..count as usize);
         }
@@ -78,43 +76,57 @@ impl<A> Default for SendQueue<A> {
 
 impl<A> SendQueue<A> {
     /// Keeps the data of the request that is pushed next.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn store(&mut self, data: SendData<'_>) -> Stored {
         match data {
+            SendData::Registered(&[sge]) => Stored::One(sge),
             SendData::Registered(sges) => {
                 let start = self.sges.end();
-                for sge in sges {
-                    self.sges.items.push_back(*sge);
-                }
-                Stored { inline: false, start, count: sges.len() as u32 }
+                self.sges.items.extend(sges);
+                Stored::List { start, count: sges.len() as u32 }
             }
             SendData::Inline(pieces) => {
                 let start = self.inline.end();
                 for piece in pieces {
                     self.inline.items.extend(*piece);
                 }
-                Stored { inline: true, start, count: self.inline.end().wrapping_sub(start) }
+                Stored::Inline { start, count: self.inline.end().wrapping_sub(start) }
             }
         }
     }
 
+    /// Discards the oldest request.
     #[inline(always)]
-    pub(crate) fn pop(&mut self) -> Option<Work<A>> {
-        let work = self.works.pop_front()?;
-        if work.data.inline {
-            self.inline.pop(work.data.count);
-        } else {
-            self.sges.pop(work.data.count);
+    pub(crate) fn pop(&mut self) {
+        match self.works.pop_front().map(|work| work.data) {
+            Some(Stored::List { count, .. }) => self.sges.pop(count),
+            Some(Stored::Inline { count, .. }) => self.inline.pop(count),
+            Some(Stored::One(_)) | None => {}
         }
-        Some(work)
     }
 
     /// A request's scatter or gather list.
     #[inline]
     pub(crate) fn list(&self, data: Stored) -> impl Iterator<Item = Sge> {
-        let start = self.sges.index(data.start);
-        let count = if data.inline { 0 } else { data.count as usize };
-        (start..start + count).map(|index| self.sges.items[index])
+        let (one, start, count) = match data {
+            Stored::One(sge) => (Some(sge), 0, 0),
+            Stored::List { start, count } => (None, self.sges.index(start), count as usize),
+            Stored::Inline { .. } => (None, 0, 0),
+        };
+        one.into_iter().chain((start..start + count).map(|index| self.sges.items[index]))
+    }
+
+    /// `length` inline bytes from the place `start` on, in two pieces.
+    #[inline]
+    pub(crate) fn inline(&self, start: u32, length: u32) -> [&[u8]; 2] {
+        let start = self.inline.index(start);
+        let end = start + length as usize;
+        let (front, back) = self.inline.items.as_slices();
+        let split = front.len();
+        [
+            &front[start.min(split)..end.min(split)],
+            &back[start.saturating_sub(split)..end.saturating_sub(split)],
+        ]
     }
 
     /// `length` bytes of a request's payload, from its byte `position` on.
@@ -145,17 +157,13 @@ impl<M: Memory, A> Gather<M> for Outgoing<'_, M, A> {
         mut self,
         mut sink: impl FnMut(Piece<'_, M>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        if !self.data.inline {
-            for range in narrow(self.queue.list(self.data), self.position, self.length) {
-                self.keys.check(range, Access::empty()).ok_or(Fault::Local)?.for_each(&mut sink)?;
-            }
-            return Ok(());
+        if let Stored::Inline { start, .. } = self.data {
+            let pieces = self.queue.inline(start.wrapping_add(self.position), self.length);
+            return pieces.into_iter().try_for_each(|piece| piece.for_each(&mut sink));
         }
-        let start = self.queue.inline.index(self.data.start) + self.position as usize;
-        let end = start + self.length as usize;
-        let (front, back) = self.queue.inline.items.as_slices();
-        let split = front.len();
-        front[start.min(split)..end.min(split)].for_each(&mut sink)?;
-        back[start.saturating_sub(split)..end.saturating_sub(split)].for_each(sink)
+        for range in narrow(self.queue.list(self.data), self.position, self.length) {
+            self.keys.check(range, Access::empty()).ok_or(Fault::Local)?.for_each(&mut sink)?;
+        }
+        Ok(())
     }
 }

@@ -85,6 +85,7 @@ impl<P: Platform> Context<P> {
             capacity,
             signal_all: setup.signal_all,
             shares_receives: shared_queue.is_some() || xrc_domain.is_some(),
+            predicts: true,
         });
         let qp = Arc::new(QueuePair {
             engine: Arc::clone(engine),

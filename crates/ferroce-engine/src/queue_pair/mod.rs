@@ -190,6 +190,13 @@ impl<P: Platform> QueuePair<P> {
         }
     }
 
+    /// Waits for any delivery to an XRC shared queue to end, and lets go of its receive.
+    pub(crate) fn forget_shared_queue(&self, number: u32) {
+        if self.xrc_domain.is_some() {
+            self.state.lock().transport.forget_shared_queue(number);
+        }
+    }
+
     pub(crate) fn handle_bounce(&self) {
         let Session { state, surroundings, .. } = &mut self.session();
         state.transport.handle_bounce(surroundings);

@@ -62,7 +62,7 @@ impl Batch {
                     empty = self.add_cut(burst, index, count, mtu.min(length - index * mtu));
                 }
                 let size = empty.len().min(piece.length() - start);
-                piece.read(start, &mut self.bytes[empty.start..][..size])?;
+                piece.read_at(start, &mut self.bytes[empty.start..][..size])?;
                 empty.start += size;
                 start += size;
             }

@@ -17,6 +17,31 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         self.restart_timers(environment);
     }
 
+    /// Handles a local link's word that the peer has carried out the SENDs and WRITEs before the
+    /// packet `end`. Unlike an ACK, this may overtake the answers to READs and atomics.
+    #[inline(always)]
+    pub fn handle_accepted(
+        &mut self,
+        environment: &mut impl Environment<Memory = M, Address = A>,
+        end: Psn,
+    ) {
+        let requester = &mut self.requester;
+        let ahead = end.since(Psn::new(requester.acknowledged as u32));
+        let end = requester.acknowledged.saturating_add_signed(ahead.into());
+        requester.accepted = end.min(requester.highest);
+        self.complete_accepted(environment);
+        self.restart_timers(environment);
+    }
+
+    #[inline(always)]
+    fn complete_accepted(&mut self, environment: &mut impl Environment<Memory = M, Address = A>) {
+        while self.requester.acknowledged < self.requester.accepted
+            && let Some(work) = self.sends.works.front().filter(|work| !work.operation.fetches())
+        {
+            self.advance(environment, self.requester.accepted.min(work.end_psn));
+        }
+    }
+
     /// Handles the passing of the [`deadline`](Self::deadline).
     pub fn handle_timer(&mut self, environment: &mut impl Environment<Memory = M, Address = A>) {
         let requester = &mut self.requester;
@@ -101,6 +126,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             }
             _ => {}
         }
+        self.complete_accepted(environment);
         self.restart_timers(environment);
         Ok(())
     }
@@ -127,7 +153,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     }
 
     /// Notes that the oldest request is answered up to the packet `end`.
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, environment: &mut impl Environment<Memory = M, Address = A>, end: u64) {
         let requester = &mut self.requester;
         let packets = end - requester.acknowledged;

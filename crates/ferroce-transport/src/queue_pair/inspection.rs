@@ -56,7 +56,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let hashed = self.sends.payload(work.data, 0, work.length, keys).for_each(|piece| {
             (0..piece.length()).step_by(STEP).try_for_each(|start| {
                 let part = &mut buffer[..STEP.min(piece.length() - start)];
-                piece.read(start, part).map(|()| hasher.write(part))
+                piece.read_at(start, part).map(|()| hasher.write(part))
             })
         });
         hashed.ok().map(|()| hasher.finish())

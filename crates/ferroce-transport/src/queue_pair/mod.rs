@@ -5,6 +5,7 @@ mod datagram;
 mod inspection;
 mod migration;
 mod posting;
+mod prediction;
 mod replies;
 mod requester;
 mod responder;
@@ -19,6 +20,7 @@ use ferroce_wire::{Header, Psn, Service};
 
 pub use self::datagram::Datagram;
 pub use self::inspection::{Traffic, Unfinished};
+pub use self::prediction::Message;
 use self::requester::Requester;
 use self::responder::Responder;
 use crate::key_cache::KeyCache;
@@ -40,6 +42,8 @@ pub struct Setup {
     pub signal_all: bool,
     /// Whether its receives come from a shared queue.
     pub shares_receives: bool,
+    /// Whether the usual packet takes a short cut, which no caller can tell but by its speed.
+    pub predicts: bool,
 }
 
 /// A queue pair's state machine. `M` is registered memory and `A` a datagram's address.
@@ -166,8 +170,14 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         self.responder.has_replies() || self.requester.cursor < self.sends.works.len()
     }
 
-    /// Sends what it can. It stops when the outlet or the window is full.
+    /// Whether it cannot go on until requests are acknowledged, signalled or not.
     #[inline]
+    pub fn is_stalled(&self) -> bool {
+        self.requester.cursor < self.sends.works.len() || self.attributes.draining
+    }
+
+    /// Sends what it can. It stops when the outlet or the window is full.
+    #[inline(always)]
     pub fn transmit(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
@@ -176,7 +186,10 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         if self.responder.has_replies() {
             self.transmit_replies(environment, outlet);
         }
-        self.transmit_requests(environment, outlet);
+        self.transmit_messages(outlet);
+        if self.requester.cursor < self.sends.works.len() {
+            self.transmit_requests(environment, outlet);
+        }
     }
 
     /// When [`handle_timer`](Self::handle_timer) is next due.

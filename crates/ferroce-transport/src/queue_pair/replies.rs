@@ -51,6 +51,16 @@ impl Responder {
 }
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
+    /// Whether the request that was just handled, which starts at `psn`, has earned a plain ACK.
+    /// If so that ACK is not sent: the caller tells the peer in its own way.
+    pub fn take_acknowledgement(&mut self, psn: Psn) -> bool {
+        let is_it = |reply: &mut Reply| {
+            matches!(*reply, Reply::Plain { psn: last, acknowledgement: Acknowledgement::PLAIN }
+                if last.since(psn) >= 0)
+        };
+        self.responder.replies.pop_back_if(is_it).is_some()
+    }
+
     /// Tells a peer that was refused for want of a receive that there is one now. It is an ACK with
     /// a credit, so the peer need not wait out its timer: 655 ms on the connection manager's QPs.
     #[cold]
@@ -61,7 +71,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         responder.replies.push_back(Reply::Plain { psn, acknowledgement });
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn transmit_replies(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
@@ -111,7 +121,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let mut keys = self.keys.within(environment.keys(), *domain);
         let mut span = keys.remote(*remote, *length, Access::REMOTE_READ).ok_or(Fault::Local)?;
         // Closing a window revokes no loan, so nothing is lent through one.
-        let room = if span.is_window { outlet.room(*length) } else { outlet.room_to_lend(*length) };
+        let room = outlet.room_to_answer(*length, span.window.is_none());
         let Some(burst) = room else { return Ok(false) };
         span.length = burst;
         header.operation = Operation::ReadResponse;

@@ -16,8 +16,8 @@ use crate::{Environment, Fault, Memory, Outlet, SendOperation, Target};
 const LOSSY_STRIDE: u32 = 64 << 10;
 /// On a lossless link, only the sequence space limits a READ.
 const LOSSLESS_STRIDE: u32 = 64 << 20;
-/// With this many requests unanswered, the program is not waiting for each.
-const STREAMING: usize = 8;
+/// A local link may lend the answer to a longer READ, whose data is then taken late.
+const PROMPT_READ: u32 = 16 << 10;
 
 /// Where the requester stands. Sequence numbers are widened to 64 bits, and
 /// `acknowledged <= next <= highest <= posted`.
@@ -31,6 +31,10 @@ pub(super) struct Requester {
     pub(super) highest: u64,
     /// The first packet of the next request to be posted.
     pub(super) posted: u64,
+    /// A local peer has carried out the SENDs and WRITEs before this packet.
+    pub(super) accepted: u64,
+    /// Where the last READ ends whose data may be taken late. Only READs may follow it at once.
+    late_read_end: u64,
     /// The index in the send queue of the request that `next` belongs to.
     pub(super) cursor: usize,
     /// Where each READ or atomic request in flight ends.
@@ -47,6 +51,7 @@ impl Requester {
     pub(super) fn start_at(&mut self, psn: Psn) {
         let psn = psn.value().into();
         (self.acknowledged, self.next, self.highest, self.posted) = (psn, psn, psn, psn);
+        (self.accepted, self.late_read_end) = (0, 0);
     }
 
     /// Goes back to the oldest unanswered packet.
@@ -59,7 +64,7 @@ impl Requester {
 }
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
-    #[inline]
+    #[inline(never)]
     pub(super) fn transmit_requests(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
@@ -73,7 +78,10 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
                 _ => false,
             };
             let fenced = work.flags.contains(SendFlags::FENCE)
-                && self.requester.fetches.front().is_some_and(|end| *end <= work.first_psn);
+                && self.requester.fetches.front().is_some_and(|end| *end <= work.first_psn)
+                || !matches!(work.operation, SendOperation::Read(_))
+                    && (self.requester.acknowledged + 1..=work.first_psn)
+                        .contains(&self.requester.late_read_end);
             if !running || fenced || self.requester.recovery.not_ready_until.is_some() {
                 return;
             }
@@ -131,13 +139,13 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             if self.is_reliable() { outlet.room_to_lend(length) } else { outlet.room(length) }
         });
         let Some(length) = room else { return Ok(None) };
-        if self.requester.cursor >= STREAMING {
-            outlet.expect_more();
-        }
         header.operation = operation;
         header.first = position == 0;
         header.last = length == remaining;
         if header.last {
+            // Where nothing is timed, a later ACK will do for an unsignalled request.
+            header.ack_request &= work.flags.contains(SendFlags::SIGNALED)
+                || self.requester.recovery.is_timed(self.requester.acknowledged);
             header.tag = tag;
             header.solicited = work.flags.contains(SendFlags::SOLICITED)
                 && (operation == Operation::Send || tag != Tag::None);
@@ -187,7 +195,13 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             return Ok(None);
         }
         outlet.transmit(&header, mtu, 0, [].as_slice())?;
-        requester.fetches.push_back(requester.next + u64::from(packets));
+        let end = requester.next + u64::from(packets);
+        requester.fetches.push_back(end);
+        let is_late =
+            header.remote_length > PROMPT_READ || requester.acknowledged < requester.late_read_end;
+        if is_late && !requester.recovery.is_lossy() {
+            requester.late_read_end = requester.late_read_end.max(end);
+        }
         Ok(Some(packets))
     }
 
@@ -300,7 +314,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         environment: &mut impl Environment<Memory = M, Address = A>,
         status: CompletionStatus,
     ) {
-        let Some(work) = self.sends.pop() else { return };
+        let Some(work) = self.sends.works.front() else { return };
         let requester = &mut self.requester;
         requester.cursor = requester.cursor.saturating_sub(1);
         requester.unsignalled += 1;
@@ -315,6 +329,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
                 ..Completion::default()
             });
         }
+        self.sends.pop();
         self.report_drained(environment);
     }
 

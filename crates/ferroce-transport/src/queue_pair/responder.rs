@@ -18,14 +18,14 @@ pub(super) struct Responder {
     pub(super) expected: Psn,
     pub(super) message_count: u32,
     /// The message that has begun and not ended.
-    message: Option<Message>,
+    pub(super) message: Option<Partial>,
     pub(super) receive: Receive,
     pub(super) holds_receive: bool,
     pub(super) shared_queue: u32,
     /// The last packet seen beyond a gap that has been reported.
-    beyond_gap: Option<Psn>,
+    pub(super) beyond_gap: Option<Psn>,
     pub(super) was_not_ready: bool,
-    heard_from_peer: bool,
+    pub(super) heard_from_peer: bool,
     /// What recent atomics found, for when they are repeated.
     atomics: VecDeque<(Psn, u64)>,
     pub(super) replies: VecDeque<Reply>,
@@ -33,7 +33,7 @@ pub(super) struct Responder {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Message {
+pub(super) struct Partial {
     operation: Operation,
     domain: u32,
     /// A WRITE's target and whole length.
@@ -56,6 +56,26 @@ enum Refusal {
 }
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
+    /// Gives up the receive that it has taken from an XRC shared queue that is being destroyed.
+    pub fn forget_shared_queue(&mut self, number: u32) {
+        let responder = &mut self.responder;
+        responder.holds_receive &= responder.shared_queue != number;
+        if responder.shared_queue == number {
+            responder.message.take_if(|message| message.operation == Operation::Send);
+        }
+    }
+
+    /// Whether the peer's next message is sure to complete a receive, well or badly.
+    #[inline]
+    pub fn is_sure_to_receive(&self) -> bool {
+        let Responder { heard_from_peer, beyond_gap, .. } = self.responder;
+        self.state() == QpState::ReadyToSend
+            && self.setup.qp_type == QpType::Rc
+            && heard_from_peer
+            && beyond_gap.is_none()
+            && self.receives.waiting() > 0
+    }
+
     #[inline]
     pub(super) fn handle_request(
         &mut self,
@@ -86,8 +106,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             }
             skip = ahead.unsigned_abs() * mtu.bytes();
         }
-        if self.state() == QpState::ReadyToReceive && !self.responder.heard_from_peer {
-            self.responder.heard_from_peer = true;
+        let is_first = !std::mem::replace(&mut self.responder.heard_from_peer, true);
+        if is_first && self.state() == QpState::ReadyToReceive {
             environment.raise(AsyncEventKind::CommunicationEstablished);
         }
 
@@ -179,13 +199,13 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
         header: &Header,
-    ) -> Result<Message, Refusal> {
+    ) -> Result<Partial, Refusal> {
         let domain = self.request_domain(environment, header)?;
         if header.operation == Operation::Write {
             self.require(Access::REMOTE_WRITE, "the queue pair does not allow REMOTE_WRITE")?;
         }
         let (operation, remote, length) = (header.operation, header.remote, header.remote_length);
-        Ok(Message { operation, domain, remote, length, received: 0 })
+        Ok(Partial { operation, domain, remote, length, received: 0 })
     }
 
     /// Copies into the held receive. The error is its status, or `None` if the payload is lost.
@@ -198,15 +218,16 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         skip: u32,
     ) -> Result<(), Option<CompletionStatus>> {
         let receive = &self.responder.receive;
-        if u64::from(position) + u64::from(payload.length() - skip) > receive.capacity {
-            let (number, capacity) = (self.setup.number, receive.capacity);
+        let capacity: u64 = receive.list().map(|sge| u64::from(sge.length)).sum();
+        if u64::from(position) + u64::from(payload.length() - skip) > capacity {
+            let number = self.setup.number;
             tracing::warn!(
                 "QP {number:#x}: a message is longer than its receive of {capacity} bytes"
             );
             return Err(Some(CompletionStatus::LocalLength));
         }
         let mut keys = self.keys.within(environment.keys(), receive.domain);
-        let copied = keys.scatter(receive.sges.iter().copied(), position, payload, skip);
+        let copied = keys.scatter(receive.list(), position, payload, skip);
         copied.map_err(|fault| (fault == Fault::Local).then_some(CompletionStatus::LocalProtection))
     }
 
@@ -214,7 +235,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     fn write(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
-        message: &Message,
+        message: &Partial,
         payload: &impl Payload<M>,
         skip: u32,
     ) -> Result<(), Refusal> {
