@@ -7,6 +7,7 @@ use ferroce_engine::Injection;
 use ferroce_host::instruments::remote;
 
 use crate::backend::conclude;
+use crate::child;
 use crate::status::printable;
 
 #[derive(clap::Args)]
@@ -55,7 +56,7 @@ impl Inject {
             Fault::Restore { device } => Injection::Restore(device),
             Fault::QpError { qp } => Injection::QueuePairError(*qp),
         };
-        let outcome = remote::inject(self.process, injection).map_err(|error| {
+        let outcome = remote::inject(child::program_of(self.process), injection).map_err(|error| {
             format!("process {}: {}", self.process, printable(error.cause())).into()
         });
         conclude("inject", outcome)

@@ -1,6 +1,7 @@
 //! The `ferroce` command.
 
 mod backend;
+mod child;
 mod devices;
 mod doctor;
 mod env;

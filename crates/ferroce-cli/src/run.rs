@@ -3,10 +3,14 @@
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::path::Path;
+use std::process::{Command, ExitCode, ExitStatus};
+
+use ferroce_host::instruments::capture::Capture;
+use ferroce_host::instruments::settings;
 
 use crate::instruments::Instruments;
-use crate::library;
+use crate::{child, library};
 
 // The statuses of env(1) and of shells.
 pub const OWN_FAILURE: u8 = 125;
@@ -23,13 +27,13 @@ pub struct Run {
 }
 
 impl Run {
-    /// Returns only if the program could not be started.
+    /// Becomes the program, or with a capture waits for it.
     pub fn execute(self) -> ExitCode {
         let variables = self
             .instruments
             .prepare()
-            .and_then(|more| Ok(library::variables()?.into_iter().chain(more)));
-        let variables = match variables {
+            .and_then(|more| Ok(library::variables()?.into_iter().chain(more).collect()));
+        let variables: Vec<_> = match variables {
             Ok(variables) => variables,
             Err(error) => {
                 eprintln!("ferroce: {error}");
@@ -38,7 +42,16 @@ impl Run {
         };
         crate::offer::point_out_hidden(&self.command);
         let program = &self.command[0];
-        let error = Command::new(program).args(&self.command[1..]).envs(variables).exec();
+        let capture = variables.iter().find(|(name, _)| *name == settings::CAPTURE).cloned();
+        let mut command = Command::new(program);
+        command.args(&self.command[1..]).envs(variables);
+        let error = match capture {
+            None => command.exec(),
+            Some((_, file)) => match child::supervise(&mut command) {
+                Ok(status) => return finish_capture(file.as_ref(), status),
+                Err(error) => error,
+            },
+        };
         if error.kind() == ErrorKind::NotFound {
             eprintln!("ferroce: {}: command not found", program.display());
             return NOT_FOUND.into();
@@ -46,4 +59,18 @@ impl Run {
         eprintln!("ferroce: {}: {error}", program.display());
         NOT_EXECUTABLE.into()
     }
+}
+
+/// Mends what a killed writer left, and fails a run that succeeded but could not record.
+fn finish_capture(file: &Path, status: ExitStatus) -> ExitCode {
+    // The program may have moved it, and it must not be made anew.
+    if file.exists()
+        && let Err(error) = Capture::open(file)
+    {
+        eprintln!("ferroce: {error}");
+        if status.success() {
+            return OWN_FAILURE.into();
+        }
+    }
+    child::end_as(status)
 }

@@ -1,43 +1,37 @@
-//! Appends packets to a pcapng file that any number of processes share.
-//!
-//! The file has one section and one interface, of raw IP with times in nanoseconds. Each burst is
-//! one appending write, so that blocks never mix.
+//! Records packets in a pcapng file that any number of processes share.
+
+mod file;
 
 use std::hash::BuildHasher;
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
-use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::time::SystemTime;
 
 use ferroce_engine::{Flow, Recorder};
-use ferroce_types::{Error, Mtu, Result, ensure};
+use ferroce_types::{Mtu, Result};
 use ferroce_wire::icrc::Envelope;
 use ferroce_wire::{Header, grh, packet};
-use rustix::fs::{FileType, FlockOperation, Mode, OFlags};
+use rustix::fs::OFlags;
 
-use crate::descriptor::Descriptor;
+use self::file::SharedFile;
+use crate::lock;
 
-/// The section's header and the interface's description, as little-endian words.
-const PREAMBLE: [[u32; 8]; 2] = [
-    // Type, length, byte-order mark, version 1.0, unknown size, no options, length.
-    [0x0a0d_0d0a, 32, 0x1a2b_3c4d, 1, u32::MAX, u32::MAX, 0, 32],
-    // Type, length, raw IP, no snapshot length, a resolution of 10^-9, no more options, length.
-    [1, 32, 101, 0, 0x0001_0009, 9, 0, 32],
-];
 const ENHANCED_PACKET: u32 = 6;
 const IPV4_HEADER_LENGTH: usize = 20;
 const UDP_HEADER_LENGTH: usize = 8;
 
 /// An open capture file.
 pub struct Capture {
-    file: Descriptor,
+    /// `None` once a write has failed.
+    file: Mutex<Option<SharedFile>>,
+    path: PathBuf,
     identity: u64,
-    failed: AtomicBool,
 }
 
 impl Capture {
-    /// Opens a capture to add to it, and makes it if it is missing or empty.
+    /// Opens a capture to add to it, and makes it if it is missing or empty. Cuts off a block
+    /// that a killed writer left unfinished, and fails if any writer could not record.
     pub fn open(path: &Path) -> Result<Self> {
         Self::open_with(path, OFlags::empty())
     }
@@ -48,34 +42,9 @@ impl Capture {
     }
 
     fn open_with(path: &Path, more: OFlags) -> Result<Self> {
-        let system = |error| Error::system(format_args!("capturing to {}", path.display()), error);
-        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | more;
-        let open = || rustix::fs::open(path, flags | OFlags::NONBLOCK, Mode::from(0o666));
-        let file = Descriptor::open(open).map_err(system)?;
-        let status = rustix::fs::fstat(&file).map_err(system)?;
-        let is_plain = FileType::from_raw_mode(status.st_mode) == FileType::RegularFile;
-        ensure!(is_plain, EINVAL, "cannot capture to {}: it is not a plain file", path.display());
-
-        let preamble: Vec<_> = PREAMBLE.iter().flatten().flat_map(|it| it.to_le_bytes()).collect();
-        let mut found = vec![0; preamble.len()];
-        let is_empty = |found: &mut [u8]| rustix::io::pread(&file, found, 0).map(|size| size == 0);
-        if is_empty(&mut found).map_err(system)? {
-            // Without locks the preamble may be written twice, which makes a second section.
-            let _ = rustix::fs::flock(&file, FlockOperation::LockExclusive);
-            if is_empty(&mut found).map_err(system)? {
-                append(&file, &preamble).map_err(system)?;
-                found.clone_from(&preamble);
-            }
-            let _ = rustix::fs::flock(&file, FlockOperation::Unlock);
-        }
-        let name = path.display();
-        ensure!(
-            found == preamble,
-            EINVAL,
-            "cannot add to {name}: it is not a capture of ferroce's"
-        );
-        let identity = rustc_hash::FxBuildHasher.hash_one((status.st_dev, status.st_ino)) | 1;
-        Ok(Self { file, identity, failed: false.into() })
+        let file = SharedFile::open(path, more)?;
+        let identity = rustc_hash::FxBuildHasher.hash_one(file.identity) | 1;
+        Ok(Self { file: Mutex::new(Some(file)), path: path.into(), identity })
     }
 
     /// The same in every process that writes this file, and never 0.
@@ -86,9 +55,6 @@ impl Capture {
 
 impl Recorder for Capture {
     fn record(&self, flow: &Flow, burst: &Header, mtu: Option<Mtu>, payload: &[u8]) {
-        if self.failed.load(Ordering::Relaxed) {
-            return;
-        }
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         let mtu = mtu.unwrap_or(Mtu::Bytes4096);
         let count = mtu.packets(payload.len() as u32);
@@ -102,16 +68,14 @@ impl Recorder for Capture {
             blocks.extend_from_slice(&frame);
             blocks.extend_from_slice(&length.to_le_bytes());
         }
-        if let Err(error) = append(&self.file, &blocks) {
-            self.failed.store(true, Ordering::Relaxed);
-            tracing::error!("the capture ends here: {error}");
+        let mut shared = lock(&self.file);
+        if let Some(Err(cause)) = shared.as_mut().map(|file| file.append(&blocks)) {
+            let _ = shared.take().map(|file| file.mark_incomplete(cause));
+            let (id, name) = (std::process::id(), self.path.display());
+            let line = format!("ferroce[{id}] capture: {name} ends here: {cause}\n");
+            let _ = rustix::io::write(std::io::stderr(), line.as_bytes());
         }
     }
-}
-
-fn append(file: impl AsFd, bytes: &[u8]) -> rustix::io::Result<()> {
-    let whole = rustix::io::write(file, bytes)? == bytes.len();
-    whole.then_some(()).ok_or(rustix::io::Errno::NOSPC)
 }
 
 /// The IP packet that carries one RoCEv2 packet.
