@@ -1,7 +1,7 @@
 //! `ferroce explain`: tells what happened to each connection in a capture.
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, IsTerminal, Read, Write};
+use std::io::{self, BufWriter, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ const ERASE_LINE: &str = "\r\x1b[K";
 
 #[derive(clap::Args)]
 pub struct Explain {
-    /// A pcap or pcapng file, or - for standard input
+    /// A pcap or pcapng file, which may be compressed with gzip or zstd, or - for standard input
     file: PathBuf,
 }
 
@@ -28,20 +28,10 @@ impl Explain {
         let name = self.file.display();
         let progress = Progress::open(&self.file).map_err(|error| format!("{name}: {error}"))?;
         let mut out = BufWriter::new(io::stdout().lock());
-        let capture = BufReader::with_capacity(1 << 18, progress);
-        let summary = ferroce_explain::explain(capture, udp_port, &mut out)?;
-        if summary.packets == 0 && summary.error.is_none() {
-            writeln!(out, "no RoCEv2 packets among {} frames", summary.frames)?;
-        }
+        let summary = ferroce_explain::explain(progress, udp_port, &mut out)?;
         out.flush()?;
         let warn = |text: String| eprintln!("ferroce explain: warning: {name}: {text}");
-        if let Some(link) = summary.unknown_link {
-            warn(format!("link type {link} is not Ethernet, Linux cooked or raw IP"));
-        }
-        if summary.unreadable > 0 {
-            let count = summary.unreadable;
-            warn(format!("skipped {count} packets that are malformed, unknown or not whole"));
-        }
+        summary.warnings().into_iter().for_each(warn);
         match summary.error {
             Some(error @ FileError::Truncated(1..)) => warn(error.to_string()),
             Some(error) => return Err(format!("{name}: {error}").into()),

@@ -1,207 +1,219 @@
-//! Reads pcap and pcapng files, one frame at a time.
+//! Reads pcap and pcapng files, plain or compressed, one frame at a time.
 
-use std::io::{self, BufRead, Read};
+use std::error::Error;
+use std::io::{self, Read};
 use std::time::Duration;
 
-const PCAP_MICROSECONDS: u32 = 0xa1b2_c3d4;
-const PCAP_NANOSECONDS: u32 = 0xa1b2_3c4d;
-const SECTION: u32 = 0x0a0d_0d0a;
-const BYTE_ORDER_MARK: u32 = 0x1a2b_3c4d;
-const INTERFACE: u32 = 1;
-const SIMPLE_PACKET: u32 = 3;
-const ENHANCED_PACKET: u32 = 6;
-const TIME_RESOLUTION: u16 = 9;
+use pcap_file::pcap::{PcapParseError, PcapParser, PcapTsResolution};
+use pcap_file::pcapng::blocks::{
+    ENHANCED_PACKET_BLOCK, INTERFACE_DESCRIPTION_BLOCK, PACKET_BLOCK, SIMPLE_PACKET_BLOCK,
+};
+use pcap_file::pcapng::{Block, PcapNgParseError, PcapNgParser};
+
+use crate::unpack::unpack;
+
 const LARGEST_RECORD: usize = 16 << 20;
 const MOST_INTERFACES: usize = 1 << 16;
+const READ_SIZE: usize = 256 << 10;
 
-/// Why a file cannot be read to its end.
+/// Why a file cannot be read to its end. Offsets count unpacked bytes.
 #[derive(Debug, thiserror::Error)]
 pub enum FileError {
     /// It is of another kind.
     #[error("not a capture: offset 0 holds neither a pcap nor a pcapng header")]
     NotACapture,
-    /// It must be unpacked first.
-    #[error("it is compressed: unpack it, or pipe it from zcat to `ferroce explain -`")]
-    Compressed,
+    /// This program must unpack it first.
+    #[error("it is compressed with {0}: pipe it from `{0} -dc` to `ferroce explain -`")]
+    Compressed(&'static str),
     /// It ends inside the record at this offset.
     #[error("it is cut off inside the record at offset {0}")]
     Truncated(u64),
     /// The record at this offset makes no sense.
     #[error("the record at offset {0} is damaged: {1}")]
-    Damaged(u64, &'static str),
-    /// The system failed to read the record at this offset.
+    Damaged(u64, String),
+    /// The record at this offset could not be read or unpacked.
     #[error("reading at offset {0}: {1}")]
     System(u64, io::Error),
+    /// ferroce wrote it, and could not write all of it.
+    #[error("packets are missing, since a program could not record them: {0}")]
+    Unrecorded(io::Error),
 }
 
-type Result<T> = std::result::Result<T, FileError>;
-
+/// What was captured of one frame.
+#[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {
+    /// Since 1970.
     pub time: Duration,
+    /// Which of the file's interfaces saw it.
+    pub interface: u32,
+    /// Its link type, as tcpdump numbers them.
     pub link: u16,
+    /// Its bytes.
     pub bytes: &'a [u8],
 }
 
-#[derive(Clone, Copy)]
-struct Interface {
-    link: u16,
-    ticks_per_second: u64,
-}
-
-impl Interface {
-    fn time(self, ticks: u64) -> Duration {
-        let rate = self.ticks_per_second;
-        let nanoseconds = u128::from(ticks % rate) * 1_000_000_000 / u128::from(rate);
-        Duration::new(ticks / rate, nanoseconds as u32)
+/// Hands each frame of `source` to `take`, for as long as that returns true.
+pub fn read(source: impl Read, mut take: impl FnMut(&Frame<'_>) -> bool) -> Result<(), FileError> {
+    let mut source = unpack(source).map_err(|error| FileError::System(0, error))?;
+    let (mut records, mut buffer, mut offset) = (Records::default(), Vec::new(), 0);
+    let mut wanted = READ_SIZE;
+    loop {
+        // What came before an error is still told.
+        let outcome = source.by_ref().take(wanted as u64).read_to_end(&mut buffer);
+        let (mut rest, mut goes_on) = (&buffer[..], true);
+        wanted = loop {
+            match records.next(rest, |frame| goes_on = take(frame)) {
+                Ok(_) if !goes_on => return Ok(()),
+                Ok(after) => {
+                    offset += (rest.len() - after.len()) as u64;
+                    rest = after;
+                }
+                Err(Stop::Needs(..=READ_SIZE)) => break READ_SIZE,
+                Err(Stop::Needs(size @ ..=LARGEST_RECORD)) => break size,
+                Err(Stop::Needs(_)) => {
+                    return Err(FileError::Damaged(offset, "it claims more than 16 MiB".into()));
+                }
+                Err(Stop::Damaged(how)) => return Err(FileError::Damaged(offset, how)),
+                Err(Stop::Refused(error)) => return Err(error),
+            }
+        };
+        match outcome {
+            Ok(1..) => drop(buffer.drain(..buffer.len() - rest.len())),
+            Ok(0) if offset == 0 && rest.len() < 4 => return Err(FileError::NotACapture),
+            Ok(0) if rest.is_empty() => return records.unrecorded.map_or(Ok(()), Err),
+            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
+                return Err(FileError::System(offset, error));
+            }
+            _ => return Err(records.unrecorded.unwrap_or(FileError::Truncated(offset))),
+        }
     }
 }
 
-pub struct Reader<R> {
-    source: R,
-    /// The only interface of a pcap file; `None` in pcapng.
-    classic: Option<Interface>,
-    interfaces: Vec<Interface>,
-    big_endian: bool,
-    /// What has been read of the record at `offset`.
-    record: Vec<u8>,
-    offset: u64,
+enum Stop {
+    /// The record has about this many bytes, and fewer are at hand.
+    Needs(usize),
+    Damaged(String),
+    Refused(FileError),
+}
+
+impl Stop {
+    fn damaged(error: &(dyn Error + 'static)) -> Self {
+        let causes = std::iter::successors(Some(error), |&error| error.source());
+        Self::Damaged(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+    }
+}
+
+impl From<PcapParseError> for Stop {
+    fn from(error: PcapParseError) -> Self {
+        match error {
+            PcapParseError::IncompleteBuffer(size, _) => Self::Needs(size),
+            other => Self::damaged(&other),
+        }
+    }
+}
+
+impl From<PcapNgParseError> for Stop {
+    fn from(error: PcapNgParseError) -> Self {
+        match error {
+            PcapNgParseError::IncompleteBuffer(size, _) => Self::Needs(size),
+            other => Self::damaged(&other),
+        }
+    }
+}
+
+#[derive(Default)]
+enum Format {
+    #[default]
+    Unknown,
+    Pcap(PcapParser),
+    PcapNg(PcapNgParser),
+}
+
+#[derive(Default)]
+struct Records {
+    format: Format,
     /// The time of the last frame that had one.
     time: Duration,
+    unrecorded: Option<FileError>,
 }
 
-impl<R: BufRead> Reader<R> {
-    pub fn open(source: R) -> Result<Self> {
-        let mut reader = Self {
-            source,
-            classic: None,
-            interfaces: Vec::new(),
-            big_endian: false,
-            record: Vec::new(),
-            offset: 0,
-            time: Duration::ZERO,
-        };
-        reader.fill(4).map_err(|error| match error {
-            FileError::Truncated(_) => FileError::NotACapture,
-            other => other,
-        })?;
-        reader.big_endian = reader.record[0] == 0xa1;
-        match reader.word(0) {
-            SECTION => drop(reader.read_block()?),
-            magic @ (PCAP_MICROSECONDS | PCAP_NANOSECONDS) => {
-                reader.fill(24)?;
-                let ticks_per_second = 10_u64.pow(if magic == PCAP_NANOSECONDS { 9 } else { 6 });
-                reader.classic = Some(Interface { link: reader.word(20) as u16, ticks_per_second });
+impl Records {
+    /// Reads the record that `bytes` start with, and returns what follows it.
+    fn next<'a>(
+        &mut self,
+        bytes: &'a [u8],
+        take: impl FnOnce(&Frame<'_>),
+    ) -> Result<&'a [u8], Stop> {
+        match &mut self.format {
+            Format::Unknown => {
+                let rest;
+                (rest, self.format) = header(bytes)?;
+                Ok(rest)
             }
-            _ if reader.record.starts_with(&[0x1f, 0x8b]) => return Err(FileError::Compressed),
-            _ => return Err(FileError::NotACapture),
-        }
-        Ok(reader)
-    }
-
-    pub fn next_frame(&mut self) -> Result<Option<Frame<'_>>> {
-        let (interface, start, length) = loop {
-            self.offset += self.record.len() as u64;
-            self.record.clear();
-            let rest = self.source.fill_buf();
-            if rest.map_err(|error| FileError::System(self.offset, error))?.is_empty() {
-                return Ok(None);
+            // Raw, since real files have frames longer than the snap length that they state.
+            Format::Pcap(parser) => {
+                let (header, (rest, packet)) = (parser.header(), parser.next_raw_packet(bytes)?);
+                let fraction = match header.ts_resolution {
+                    PcapTsResolution::MicroSecond => Duration::from_micros(packet.ts_frac.into()),
+                    PcapTsResolution::NanoSecond => Duration::from_nanos(packet.ts_frac.into()),
+                };
+                let time = Duration::from_secs(packet.ts_sec.into()) + fraction;
+                let link = u32::from(header.datalink) as u16;
+                take(&Frame { time, interface: 0, link, bytes: &packet.data });
+                Ok(rest)
             }
-            if let Some(interface) = self.classic {
-                self.fill(16)?;
-                let whole = u64::from(self.word(0)) * interface.ticks_per_second;
-                self.time = interface.time(whole + u64::from(self.word(4)));
-                let length = self.word(8) as usize;
-                self.fill(length.saturating_add(16))?;
-                break (interface, 16, length);
-            }
-            match (self.read_block()?, self.record.len()) {
-                (INTERFACE, 20..) => self.add_interface()?,
-                (SIMPLE_PACKET, size @ 16..) => {
-                    break (self.interface(0)?, 12, (self.word(8) as usize).min(size - 16));
+            Format::PcapNg(parser) => {
+                let (rest, raw) = parser.next_raw_block(bytes)?;
+                match raw.type_ {
+                    ENHANCED_PACKET_BLOCK | SIMPLE_PACKET_BLOCK | PACKET_BLOCK => {}
+                    INTERFACE_DESCRIPTION_BLOCK if parser.interfaces().len() > MOST_INTERFACES => {
+                        return Err(Stop::Damaged("there are more than 65,536 interfaces".into()));
+                    }
+                    INTERFACE_DESCRIPTION_BLOCK => {
+                        self.unrecorded = self.unrecorded.take().or_else(|| unrecorded(&raw.body));
+                        return Ok(rest);
+                    }
+                    _ => return Ok(rest),
                 }
-                (ENHANCED_PACKET, size @ 32..) if self.word(20) as usize <= size - 32 => {
-                    let interface = self.interface(self.word(8))?;
-                    let ticks = u64::from(self.word(12)) << 32 | u64::from(self.word(16));
-                    self.time = interface.time(ticks);
-                    break (interface, 28, self.word(20) as usize);
-                }
-                (INTERFACE | SIMPLE_PACKET | ENHANCED_PACKET, _) => {
-                    return Err(self.damaged("it is too short for its contents"));
-                }
-                _ => {}
-            }
-        };
-        let bytes = &self.record[start..][..length];
-        Ok(Some(Frame { time: self.time, link: interface.link, bytes }))
-    }
-
-    /// Reads the rest of a pcapng block, and returns its type.
-    fn read_block(&mut self) -> Result<u32> {
-        self.fill(12)?;
-        if self.word(0) == SECTION {
-            self.big_endian = self.record[8] == 0x1a;
-            self.interfaces.clear();
-            if self.word(8) != BYTE_ORDER_MARK {
-                return Err(self.damaged("it has no byte-order mark"));
+                let block = raw.try_into_block(parser.state()).map_err(|it| Stop::damaged(&it))?;
+                let (interface, time, bytes) = match &block {
+                    Block::EnhancedPacket(it) => (it.interface_id, it.timestamp, &it.data),
+                    Block::Packet(it) => (it.interface_id.into(), it.timestamp, &it.data),
+                    Block::SimplePacket(it) => (0, self.time, &it.data),
+                    _ => return Ok(rest),
+                };
+                let Some(description) = parser.interfaces().get(interface as usize) else {
+                    return Err(Stop::Damaged("its interface was never described".into()));
+                };
+                self.time = time;
+                let link = u32::from(description.linktype) as u16;
+                take(&Frame { time, interface, link, bytes });
+                Ok(rest)
             }
         }
-        let length = self.word(4) as usize;
-        if length < 12 || !length.is_multiple_of(4) {
-            return Err(self.damaged("its length is impossible"));
-        }
-        self.fill(length)?;
-        if self.word(length - 4) != self.word(4) {
-            return Err(self.damaged("its two lengths differ"));
-        }
-        Ok(self.word(0))
     }
+}
 
-    fn add_interface(&mut self) -> Result<()> {
-        let (mut at, mut ticks) = (16, Some(1_000_000));
-        while at + 8 < self.record.len() {
-            if self.half(at) == TIME_RESOLUTION {
-                let code = self.record[at + 4];
-                ticks = if code < 0x80 { 10_u64 } else { 2 }.checked_pow((code & 0x7f).into());
-            }
-            at += 4 + usize::from(self.half(at + 2)).next_multiple_of(4);
+fn header(bytes: &[u8]) -> Result<(&[u8], Format), Stop> {
+    let compressed = |program| Err(Stop::Refused(FileError::Compressed(program)));
+    match bytes.first_chunk().ok_or(Stop::Needs(4))? {
+        b"\n\r\r\n" => Ok(PcapNgParser::new(bytes).map(|(rest, it)| (rest, Format::PcapNg(it)))?),
+        [0xa1, 0xb2, ..] | [.., 0xb2, 0xa1] => {
+            Ok(PcapParser::new(bytes).map(|(rest, it)| (rest, Format::Pcap(it)))?)
         }
-        let ticks_per_second = ticks.ok_or_else(|| self.damaged("its clock is too fine"))?;
-        if self.interfaces.len() == MOST_INTERFACES {
-            return Err(self.damaged("there are too many interfaces"));
+        b"\xfd7zX" => compressed("xz"),
+        b"\x04\"M\x18" => compressed("lz4"),
+        [b'B', b'Z', b'h', _] => compressed("bzip2"),
+        _ => Err(Stop::Refused(FileError::NotACapture)),
+    }
+}
+
+/// A writer of `--capture` that fails leaves its errno in the padding of the interface's one option.
+fn unrecorded(interface: &[u8]) -> Option<FileError> {
+    match *interface {
+        [101, 0, 0, 0, 0, 0, 0, 0, 9, 0, 1, 0, 9, errno @ 1..=255, 0, 0, 0, 0, 0, 0] => {
+            Some(FileError::Unrecorded(io::Error::from_raw_os_error(errno.into())))
         }
-        self.interfaces.push(Interface { link: self.half(8), ticks_per_second });
-        Ok(())
-    }
-
-    fn interface(&self, index: u32) -> Result<Interface> {
-        let found = self.interfaces.get(index as usize).copied();
-        found.ok_or_else(|| self.damaged("its interface was never described"))
-    }
-
-    /// Reads on until the record has `length` bytes.
-    fn fill(&mut self, length: usize) -> Result<()> {
-        if length > LARGEST_RECORD {
-            return Err(self.damaged("it claims more than 16 MiB"));
-        }
-        let missing = length.saturating_sub(self.record.len());
-        match self.source.by_ref().take(missing as u64).read_to_end(&mut self.record) {
-            Ok(count) if count == missing => Ok(()),
-            Ok(_) => Err(FileError::Truncated(self.offset)),
-            Err(error) => Err(FileError::System(self.offset, error)),
-        }
-    }
-
-    fn word(&self, at: usize) -> u32 {
-        let (first, second) = (u32::from(self.half(at)), u32::from(self.half(at + 2)));
-        if self.big_endian { first << 16 | second } else { second << 16 | first }
-    }
-
-    fn half(&self, at: usize) -> u16 {
-        let bytes = [self.record[at], self.record[at + 1]];
-        if self.big_endian { u16::from_be_bytes(bytes) } else { u16::from_le_bytes(bytes) }
-    }
-
-    fn damaged(&self, how: &'static str) -> FileError {
-        FileError::Damaged(self.offset, how)
+        _ => None,
     }
 }

@@ -1,136 +1,325 @@
-//! Finds the RoCEv2 packets in a captured frame.
+//! Peels the link layers and tunnels off a frame, down to InfiniBand's transport.
+//!
+//! GRE, ERSPAN and ERF are read as Wireshark reads them, and the tests compare the two.
 
-use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::IpAddr;
 
-use ferroce_wire::icrc::Envelope;
-use ferroce_wire::{Header, packet};
+use etherparse::{IpNumber, Ipv6ExtensionSlice, LaxIpSlice, UdpHeaderSlice};
+use ferroce_types::Gid;
+use ferroce_wire::{grh, packet};
 
 use crate::file::Frame;
 
-const PROTOCOL_UDP: u8 = 17;
-const SHORTEST_PACKET: usize = packet::BASE_HEADER_LENGTH + packet::ICRC_LENGTH;
+/// The most layers that may come before the transport's. A VLAN tag is one, a tunnel up to five.
+pub const MOST_LAYERS: usize = 32;
 
-pub struct Packet<'a> {
-    /// Since the capture's first frame.
-    pub time: Duration,
-    pub source: IpAddr,
-    pub destination: IpAddr,
-    pub header: Header,
-    pub payload: &'a [u8],
-    /// False if zeros stand in for a part of the payload that was not captured.
-    pub whole: bool,
+/// A port, as a packet names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Address {
+    /// On RoCE.
+    Ip(IpAddr),
+    /// On InfiniBand.
+    Lid(u16),
 }
 
-pub enum Skip {
+impl Address {
+    pub(crate) fn is_multicast(self) -> bool {
+        match self {
+            Self::Ip(address) => address.is_multicast(),
+            Self::Lid(lid) => (0xc000..0xffff).contains(&lid),
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(address) => address.fmt(out),
+            Self::Lid(lid) => write!(out, "LID {lid}"),
+        }
+    }
+}
+
+/// One packet from its base transport header to its ICRC, or a batch of them.
+#[derive(Clone, Debug)]
+pub struct Datagram<'a> {
+    /// The sender.
+    pub source: Address,
+    /// The receiver.
+    pub destination: Address,
+    /// What only RoCEv2 has.
+    pub udp: Option<Udp<'a>>,
+    /// Whether a switch marked it as having met congestion.
+    pub marked: bool,
+    /// Its size.
+    pub length: usize,
+    /// As much of it as was captured.
+    pub captured: &'a [u8],
+    /// A digest of where it was seen: the interface, link addresses, tunnels and hop limit.
+    pub point: u64,
+}
+
+/// The IP and UDP headers of a datagram.
+#[derive(Clone, Debug)]
+pub struct Udp<'a> {
+    /// The IP header, with any options or extensions.
+    pub ip_header: &'a [u8],
+    /// The IPv4 ID.
+    pub id: Option<u16>,
+    /// The UDP header.
+    pub header: UdpHeaderSlice<'a>,
+}
+
+/// What a frame holds.
+#[derive(Clone, Debug)]
+pub enum Content<'a> {
+    /// RDMA traffic.
+    Datagram(Datagram<'a>),
+    /// A request to stop sending, on the whole link or for some priorities.
+    Pause,
+    /// Another protocol, or too little to tell.
+    Other,
+    /// Its link type is unknown.
     UnknownLink,
-    OtherProtocol,
-    Unreadable,
+    /// It has more than [`MOST_LAYERS`] layers.
+    TooDeep,
 }
 
-struct Datagram<'a> {
-    source: SocketAddr,
-    destination: SocketAddr,
-    length: usize,
-    captured: &'a [u8],
+#[derive(Clone, Copy)]
+enum Layer {
+    Erf,
+    Ethernet,
+    /// What this EtherType announces.
+    Typed(u16),
+    Ip,
+    Gre,
+    InfiniBand,
 }
 
-pub fn for_each_packet(
-    frame: &Frame<'_>,
-    time: Duration,
-    udp_port: u16,
-    mut take: impl FnMut(&Packet<'_>),
-) -> Result<(), Skip> {
-    let datagram = ip_packet(frame)?.and_then(datagram);
-    let is_roce = |it: &Datagram<'_>| [udp_port, packet::UDP_PORT].contains(&it.destination.port());
-    let datagram = datagram.filter(is_roce).ok_or(Skip::OtherProtocol)?;
-    let whole = datagram.captured.len() >= datagram.length;
-    let padded;
-    let bytes = if whole {
-        &datagram.captured[..datagram.length]
-    } else {
-        padded = [datagram.captured, &vec![0; datagram.length - datagram.captured.len()]].concat();
-        &padded
-    };
-    if bytes.len() < SHORTEST_PACKET {
-        return Err(Skip::Unreadable);
-    }
-    for bytes in bytes.chunks(segment_size(&datagram, bytes)) {
-        let (header, payload) = packet::parse(bytes).map_err(|_| Skip::Unreadable)?;
-        if datagram.captured.len() < packet::header_length(&header) {
-            return Err(Skip::Unreadable);
-        }
-        let (source, destination) = (datagram.source.ip(), datagram.destination.ip());
-        take(&Packet { time, source, destination, header, payload, whole });
-    }
-    Ok(())
+enum Step<'a> {
+    Next(Layer, &'a [u8]),
+    Found(Content<'a>),
 }
 
-/// What follows the link layer's header, if that says that it is IP.
-fn ip_packet<'a>(frame: &Frame<'a>) -> Result<Option<&'a [u8]>, Skip> {
-    const ETHERNET: u16 = 1;
-    const RAW_IP: [u16; 3] = [101, 228, 229];
-    const LINUX_COOKED: u16 = 113;
-    const LINUX_COOKED_2: u16 = 276;
-    let (mut type_at, mut start) = match frame.link {
-        ETHERNET => (12, 14),
-        LINUX_COOKED => (14, 16),
-        LINUX_COOKED_2 => (0, 20),
-        link if RAW_IP.contains(&link) => return Ok(Some(frame.bytes)),
-        _ => return Err(Skip::UnknownLink),
-    };
+/// Looks into a frame. RoCEv2 is on port 4791 and on `udp_port`.
+pub fn dissect<'a>(frame: &Frame<'a>, udp_port: u16) -> Content<'a> {
+    let mut peeler = Peeler { point: DefaultHasher::new(), udp_port };
+    frame.interface.hash(&mut peeler.point);
+    let mut step = peeler.link(frame.link, frame.bytes);
+    let mut layers = 0;
     loop {
-        match number(frame.bytes, type_at) {
-            Some(0x0800 | 0x86dd) => return Ok(frame.bytes.get(start..)),
-            // A VLAN tag.
-            Some(0x8100 | 0x88a8 | 0x9100) => (type_at, start) = (start + 2, start + 4),
-            _ => return Ok(None),
-        }
+        layers += 1;
+        step = match step {
+            None => return Content::Other,
+            Some(Step::Found(content)) => return content,
+            _ if layers > MOST_LAYERS => return Content::TooDeep,
+            Some(Step::Next(Layer::Erf, bytes)) => peeler.erf(bytes),
+            Some(Step::Next(Layer::Ethernet, bytes)) => peeler.typed_header(bytes, 12, 14),
+            Some(Step::Next(Layer::Typed(kind), bytes)) => peeler.typed(kind, bytes),
+            Some(Step::Next(Layer::Ip, bytes)) => peeler.ip(bytes),
+            Some(Step::Next(Layer::Gre, bytes)) => peeler.gre(bytes),
+            Some(Step::Next(Layer::InfiniBand, bytes)) => peeler.infiniband(bytes),
+        };
     }
 }
 
-fn datagram(ip: &[u8]) -> Option<Datagram<'_>> {
-    let (source, destination, udp): (IpAddr, IpAddr, _) = match ip.first()? >> 4 {
-        // Only a first fragment has the UDP header.
-        4 if *ip.get(9)? == PROTOCOL_UDP && number(ip, 6)? & 0x1fff == 0 => {
-            let udp = ip.get(usize::from(ip[0] & 0x0f) * 4..)?;
-            (array::<4>(ip, 12)?.into(), array::<4>(ip, 16)?.into(), udp)
-        }
-        6 if *ip.get(6)? == PROTOCOL_UDP => {
-            (array::<16>(ip, 8)?.into(), array::<16>(ip, 24)?.into(), ip.get(40..)?)
-        }
-        _ => return None,
-    };
-    Some(Datagram {
-        source: (source, number(udp, 0)?).into(),
-        destination: (destination, number(udp, 2)?).into(),
-        length: usize::from(number(udp, 4)?).checked_sub(8)?,
-        captured: udp.get(8..)?,
-    })
+/// Each method takes one header off, and returns `None` if no RDMA can be found behind it.
+struct Peeler {
+    point: DefaultHasher,
+    udp_port: u16,
 }
 
-/// A capture beside UDP offloads holds batches of equal packets as one datagram. The first packet
-/// ends where the partition key repeats, and its ICRC fits.
-fn segment_size(datagram: &Datagram<'_>, bytes: &[u8]) -> usize {
-    let fits = |size| {
-        let envelope = Envelope::new(datagram.source, datagram.destination, size);
-        envelope.check(0, &bytes[..size]).is_some()
-    };
-    // The packets of a long message but its last have a full MTU, of at least 256 bytes.
-    let is_full = packet::parse(bytes).is_ok_and(|(header, payload)| {
-        !header.last && payload.len() >= 256 && payload.len().is_power_of_two()
-    });
-    let largest = if is_full { 0 } else { (bytes.len() - SHORTEST_PACKET).min(packet::MAX_LENGTH) };
-    let mut sizes = (SHORTEST_PACKET..=largest).step_by(4);
-    let starts_header =
-        |at: usize| bytes[at + 1] & 0x0f == 0 && bytes[at + 2..at + 5] == bytes[2..5];
-    sizes.find(|&size| starts_header(size) && fits(size)).unwrap_or(bytes.len())
+impl Peeler {
+    fn link<'a>(&mut self, link: u16, bytes: &'a [u8]) -> Option<Step<'a>> {
+        use pcap_file::DataLink::*;
+        Some(match u32::from(link).into() {
+            ETHERNET => Step::Next(Layer::Ethernet, bytes),
+            RAW | IPV4 | IPV6 => Step::Next(Layer::Ip, bytes),
+            NULL | LOOP => Step::Next(Layer::Ip, bytes.get(4..)?),
+            LINUX_SLL => self.typed_header(bytes, 14, 16)?,
+            LINUX_SLL2 => self.typed_header(bytes, 0, 20)?,
+            ERF => Step::Next(Layer::Erf, bytes),
+            INFINIBAND => Step::Next(Layer::InfiniBand, bytes),
+            _ => Step::Found(Content::UnknownLink),
+        })
+    }
+
+    /// A header of `length` bytes with an EtherType in it, all of which tell where it was seen.
+    fn typed_header<'a>(&mut self, bytes: &'a [u8], at: usize, length: usize) -> Option<Step<'a>> {
+        let (header, rest) = bytes.split_at_checked(length)?;
+        self.point.write(header);
+        Some(Step::Next(Layer::Typed(number(header, at)?), rest))
+    }
+
+    fn erf<'a>(&mut self, bytes: &'a [u8]) -> Option<Step<'a>> {
+        const HAS_EXTENSION: u8 = 0x80;
+        let (header, mut rest) = bytes.split_first_chunk::<16>()?;
+        let (kind, port) = (header[8], header[9] & 3);
+        self.point.write_u8(port);
+        let mut more = kind;
+        while more & HAS_EXTENSION != 0 {
+            more = rest.split_off(..8)?[0];
+        }
+        Some(match kind & !HAS_EXTENSION {
+            2 | 11 | 16 | 20 => Step::Next(Layer::Ethernet, rest.get(2..)?),
+            21 => Step::Next(Layer::InfiniBand, rest),
+            22 | 23 => Step::Next(Layer::Ip, rest),
+            _ => return None,
+        })
+    }
+
+    fn typed<'a>(&mut self, kind: u16, bytes: &'a [u8]) -> Option<Step<'a>> {
+        Some(match kind {
+            0x0800 | 0x86dd => Step::Next(Layer::Ip, bytes),
+            // A VLAN tag.
+            0x8100 | 0x88a8 | 0x9100 => self.typed_header(bytes, 2, 4)?,
+            // Bridged Ethernet, and ERSPAN of type I.
+            0x6558 | 0x88be => Step::Next(Layer::Ethernet, bytes),
+            0x8808 if is_pause(bytes) => Step::Found(Content::Pause),
+            // RoCEv1.
+            0x8915 => {
+                let (header, rest) = bytes.split_first_chunk::<{ grh::LENGTH }>()?;
+                let address = |at: usize| Some(Gid(*header[at..].first_chunk()?).to_ip());
+                let ends = [address(8)?, address(24)?].map(Address::Ip);
+                self.found(ends, None, false, number(header, 4)?.into(), rest)
+            }
+            _ => return None,
+        })
+    }
+
+    fn ip<'a>(&mut self, bytes: &'a [u8]) -> Option<Step<'a>> {
+        const CONGESTION_EXPERIENCED: u8 = 3;
+        let (ip, _) = LaxIpSlice::from_slice(bytes).ok()?;
+        // A first fragment has all the headers, and counts as a packet that was cut.
+        let (offset, id, ecn, hops, header_length) = match &ip {
+            LaxIpSlice::Ipv4(ip) => {
+                let (header, extensions) = (ip.header(), ip.extensions());
+                let length =
+                    header.slice().len() + extensions.auth.map_or(0, |it| it.slice().len());
+                let (offset, id) = (header.fragments_offset().value(), header.identification());
+                (offset, Some(id), header.ecn().value(), header.ttl(), length)
+            }
+            LaxIpSlice::Ipv6(ip) => {
+                let (header, extensions) = (ip.header(), ip.extensions());
+                let offset = extensions.clone().into_iter().find_map(|it| match it {
+                    Ipv6ExtensionSlice::Fragment(it) => Some(it.fragment_offset().value()),
+                    _ => None,
+                });
+                let length = header.slice().len() + extensions.slice().len();
+                (offset.unwrap_or(0), None, header.traffic_class() & 3, header.hop_limit(), length)
+            }
+        };
+        if offset != 0 {
+            return None;
+        }
+        let (ends, rest) = ([ip.source_addr(), ip.destination_addr()], ip.payload().payload);
+        (ends, hops).hash(&mut self.point);
+        let header = match ip.payload().ip_number {
+            IpNumber::UDP => UdpHeaderSlice::from_slice(rest).ok()?,
+            IpNumber::GRE => return Some(Step::Next(Layer::Gre, rest)),
+            IpNumber::IPV4 | IpNumber::IPV6 => return Some(Step::Next(Layer::Ip, rest)),
+            _ => return None,
+        };
+        let (port, rest) = (header.destination_port(), &rest[header.slice().len()..]);
+        Some(match port {
+            _ if [self.udp_port, packet::UDP_PORT].contains(&port) || is_ours(&header, rest) => {
+                let length = usize::from(header.length()).saturating_sub(header.slice().len());
+                let udp = Udp { ip_header: bytes.get(..header_length)?, id, header };
+                let marked = ecn == CONGESTION_EXPERIENCED;
+                self.found(ends.map(Address::Ip), Some(udp), marked, length, rest)
+            }
+            // VXLAN, on its own port and on Linux's default.
+            4789 | 8472 => {
+                self.point.write(rest.get(4..7)?);
+                Step::Next(Layer::Ethernet, rest.get(8..)?)
+            }
+            // Geneve.
+            6081 => {
+                self.point.write(rest.get(4..7)?);
+                let options = usize::from(rest[0] & 0x3f) * 4;
+                Step::Next(Layer::Typed(number(rest, 2)?), rest.get(8 + options..)?)
+            }
+            _ => return None,
+        })
+    }
+
+    fn gre<'a>(&mut self, bytes: &'a [u8]) -> Option<Step<'a>> {
+        let (flags, kind) = (number(bytes, 0)?, number(bytes, 2)?);
+        let [checksum, key, sequence] = [15, 13, 12].map(|bit| usize::from(flags >> bit & 1) * 4);
+        self.point.write(bytes.get(4 + checksum..4 + checksum + key)?);
+        let rest = bytes.get(4 + checksum + key + sequence..)?;
+        if kind != 0x22eb && (kind != 0x88be || sequence == 0) {
+            return Some(Step::Next(Layer::Typed(kind), rest));
+        }
+        // ERSPAN of type II or III. Its session and its port or direction tell the point.
+        self.point.write_u16(number(rest, 2)? & 0x3ff);
+        match rest[0] >> 4 {
+            1 => {
+                self.point.write(rest.get(4..8)?);
+                Some(Step::Next(Layer::Ethernet, &rest[8..]))
+            }
+            2 => {
+                let flags = number(rest, 10)?;
+                self.point.write_u16(flags);
+                let layer = if flags >> 10 & 0x1f == 2 { Layer::Ip } else { Layer::Ethernet };
+                Some(Step::Next(layer, rest.get(12 + usize::from(flags & 1) * 8..)?))
+            }
+            _ => None,
+        }
+    }
+
+    /// The local route header. Ports go by LID, since one conversation may have GIDs only at times.
+    fn infiniband<'a>(&mut self, bytes: &'a [u8]) -> Option<Step<'a>> {
+        let headers = match bytes.get(1)? & 3 {
+            2 => 8,
+            3 => 8 + grh::LENGTH,
+            _ => return None,
+        };
+        let length = (usize::from(number(bytes, 4)? & 0x7ff) * 4).saturating_sub(headers);
+        let ends = [number(bytes, 6)?, number(bytes, 2)?].map(Address::Lid);
+        let rest = bytes.get(headers..)?;
+        let has_fecn = rest.get(4).is_some_and(|bits| bits & 0x80 != 0);
+        Some(self.found(ends, None, has_fecn, length, rest))
+    }
+
+    fn found<'a>(
+        &self,
+        [source, destination]: [Address; 2],
+        udp: Option<Udp<'a>>,
+        marked: bool,
+        length: usize,
+        rest: &'a [u8],
+    ) -> Step<'a> {
+        let (captured, point) = (&rest[..length.min(rest.len())], self.point.finish());
+        let datagram = Datagram { source, destination, udp, marked, length, captured, point };
+        Step::Found(Content::Datagram(datagram))
+    }
 }
 
-fn array<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
-    bytes.get(at..)?.first_chunk().copied()
+/// Whether a datagram is for the port of its own that a ferroce process has beside the standard one.
+fn is_ours(udp: &UdpHeaderSlice<'_>, payload: &[u8]) -> bool {
+    udp.destination_port() >= 61_000
+        && (49_152..61_000).contains(&udp.source_port())
+        && udp.length().is_multiple_of(4)
+        && packet::parse_headers(payload).is_ok_and(|header| header.pkey & 0x7fff != 0)
+        // The reserved bits.
+        && payload[4] & 0x3f | payload[8] & 0x7f == 0
+}
+
+/// Whether a MAC control frame stops a link or a priority. A time of 0 lets it go on.
+fn is_pause(bytes: &[u8]) -> bool {
+    let is_set = |at| number(bytes, at).is_some_and(|time| time != 0);
+    match (number(bytes, 0), number(bytes, 2)) {
+        (Some(0x0001), _) => is_set(2),
+        (Some(0x0101), Some(priorities)) => {
+            (0..8).any(|priority| priorities >> priority & 1 != 0 && is_set(4 + 2 * priority))
+        }
+        _ => false,
+    }
 }
 
 fn number(bytes: &[u8], at: usize) -> Option<u16> {
-    array(bytes, at).map(u16::from_be_bytes)
+    bytes.get(at..)?.first_chunk().copied().map(u16::from_be_bytes)
 }

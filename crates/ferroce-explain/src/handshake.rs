@@ -1,5 +1,6 @@
 //! What the connection manager's messages say of one connection or lookup.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::time::Duration;
 
 use ferroce_types::Mtu;
@@ -7,7 +8,12 @@ use ferroce_wire::mad::{Message, RejectReason, SidrStatus};
 use ferroce_wire::private_data::{Endpoints, service_port};
 
 use crate::conversation::{End, Side};
-use crate::words::{self, count, private, span};
+use crate::packet::{Management, Moment};
+use crate::words::{self, count, span};
+
+/// How much of a REQ holds its queue pair, and of a SIDR_REP its Q_Key.
+const UP_TO_QP: usize = 35;
+const UP_TO_QKEY: usize = 24;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
@@ -23,7 +29,12 @@ pub enum Stage {
 #[derive(Default)]
 pub struct Handshake {
     pub stage: Stage,
-    pub closed_by: Option<Side>,
+    /// Who sent the first DREQ, and when.
+    pub closed_by: Option<(Side, Moment)>,
+    /// The digest of the request.
+    request: Option<u64>,
+    /// Whether the request was refused at first.
+    was_early: bool,
     service: Option<u64>,
     requests: u64,
     first_request: Duration,
@@ -38,25 +49,46 @@ impl Handshake {
     /// Takes a message, notes what it tells of the `ends`, and returns its details.
     pub fn add(
         &mut self,
-        time: Duration,
+        at: Moment,
         from: Side,
-        message: &Message,
+        management: &Management,
         ends: &mut [End; 2],
     ) -> String {
+        let (time, is_whole) = (at.time, management.is_whole());
+        let private = |data| if is_whole { words::private(data) } else { String::new() };
+        let message = &management.mad.message;
+        // A client may ask again after a refusal, and find a listener by then.
+        if matches!(message, Message::Reply(_) | Message::Receipt(_))
+            && self.conclusion == Some(format!("rejected: {}", self.nobody_listens()))
+        {
+            (self.stage, self.conclusion, self.was_early) = (Stage::Requested, None, true);
+        }
         if self.stage == Stage::Requested {
             self.wait = time.saturating_sub(self.first_request);
         }
         let (stage, details) = match message {
             Message::Request(request) => {
-                ends[from as usize].qp = Some(request.qp_number);
-                let (service, data) =
-                    self.add_request(time, request.service_id, &request.private_data, ends);
-                let mtu = Mtu::from_raw(request.mtu).map_or(0, Mtu::bytes);
-                (Stage::Requested, format!("{service}, MTU {mtu}{data}"))
+                if management.seen >= UP_TO_QP {
+                    ends[from as usize].qp = Some(request.qp_number);
+                }
+                let (service, data) = self.add_request(
+                    time,
+                    management,
+                    request.service_id,
+                    &request.private_data,
+                    ends,
+                );
+                let mtu = Mtu::from_raw(request.mtu).map(|mtu| format!(", MTU {}", mtu.bytes()));
+                (Stage::Requested, service + &mtu.unwrap_or_default() + &data)
             }
             Message::SidrRequest(request) => {
-                let (service, data) =
-                    self.add_request(time, request.service_id, &request.private_data, ends);
+                let (service, data) = self.add_request(
+                    time,
+                    management,
+                    request.service_id,
+                    &request.private_data,
+                    ends,
+                );
                 (Stage::Requested, service + &data)
             }
             Message::Receipt(_) => {
@@ -66,7 +98,7 @@ impl Handshake {
             Message::Reply(reply) => {
                 // An XRC target has its number in the other field.
                 let qp = if reply.qp_number == 0 { reply.local_context } else { reply.qp_number };
-                ends[from as usize].qp = Some(qp);
+                ends[from as usize].qp = Some(qp).filter(|qp| *qp != 0);
                 (Stage::Accepted, format!("accepts{}", private(&reply.private_data)))
             }
             Message::ReadyToUse(_) => (Stage::Established, String::new()),
@@ -82,14 +114,18 @@ impl Handshake {
                 (Stage::Closed, format!("reason {}{data}", reject.reason.0))
             }
             Message::DisconnectRequest(_) => {
-                self.closed_by.get_or_insert(from);
+                self.closed_by.get_or_insert((from, at));
                 (Stage::Disconnecting, String::new())
             }
             Message::DisconnectReply(_) => (Stage::Closed, String::new()),
             Message::SidrReply(reply) => {
-                self.service = self.service.or(Some(reply.service_id));
+                self.service =
+                    self.service.or((management.seen >= UP_TO_QKEY).then_some(reply.service_id));
                 let (qp, qkey, data) = (reply.qp_number, reply.qkey, private(&reply.private_data));
                 self.conclusion = Some(match reply.status {
+                    SidrStatus::SUCCESS if management.seen < UP_TO_QKEY => {
+                        format!("found: {} is QP {qp:#x}", self.service())
+                    }
                     SidrStatus::SUCCESS => {
                         format!("found: {} is QP {qp:#x}, Q_Key {qkey:#x}", self.service())
                     }
@@ -107,12 +143,14 @@ impl Handshake {
     fn add_request(
         &mut self,
         time: Duration,
+        management: &Management,
         service: u64,
         mut data: &[u8],
         ends: &mut [End; 2],
     ) -> (String, String) {
         if self.requests == 0 {
             (self.first_request, self.service) = (time, Some(service));
+            self.request = Some(digest(management));
         }
         self.requests += 1;
         if let Some((space, port)) = service_port(service) {
@@ -121,7 +159,17 @@ impl Handshake {
                 (ends[Side::Left as usize].port, data) = (Some(endpoints.source_port), rest);
             }
         }
-        (self.service(), if self.requests > 1 { ", again".to_owned() } else { private(data) })
+        let details = match self.requests {
+            1 if management.is_whole() => words::private(data),
+            1 => String::new(),
+            _ => ", again".to_owned(),
+        };
+        (self.service(), details)
+    }
+
+    /// Whether `request` repeats this one's.
+    pub fn began_with(&self, request: &Management) -> bool {
+        self.request == Some(digest(request)) && self.closed_by.is_none()
     }
 
     /// The whole verdict, unless a connection was made. Data shows that as well as an RTU does.
@@ -156,6 +204,9 @@ impl Handshake {
     /// What slowed the handshake.
     pub fn remark(&self) -> Option<String> {
         let wait = span(self.wait);
+        if self.was_early {
+            return Some(format!("nobody listened for the first {wait}"));
+        }
         if self.requests > 1 && !self.asked_for_time {
             return Some(format!("it took {} in {wait}", count(self.requests, "request")));
         }
@@ -169,4 +220,10 @@ impl Handshake {
     fn nobody_listens(&self) -> String {
         format!("nobody listens on {}", self.service())
     }
+}
+
+fn digest(request: &Management) -> u64 {
+    let mut digest = DefaultHasher::new();
+    digest.write(&request.mad.emit());
+    digest.finish()
 }

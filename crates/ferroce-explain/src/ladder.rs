@@ -7,7 +7,7 @@ use std::time::Duration;
 use ferroce_wire::{Header, Psn};
 
 use crate::conversation::Side;
-use crate::frame::Packet;
+use crate::packet::Packet;
 use crate::words;
 
 const FIRST_RUNGS: usize = 28;
@@ -42,8 +42,8 @@ impl Ladder {
         self.push(Rung { time, from, content: Content::Management(name, text) });
     }
 
-    pub fn add_packet(&mut self, packet: &Packet<'_>, from: Side, repeated: bool) {
-        let (new, length) = (&packet.header, packet.payload.len() as u64);
+    pub fn add_packet(&mut self, packet: &Packet, from: Side, repeated: bool) {
+        let (new, length) = (&packet.header, u64::from(packet.length));
         if let Some(rung) = self.last.back_mut().or(self.first.last_mut())
             && let Content::Message { header, bytes, next, .. } = &mut rung.content
             && (rung.from, header.operation, *next) == (from, new.operation, new.psn)
@@ -55,7 +55,7 @@ impl Ladder {
         }
         let next = new.psn.after(1);
         let content = Content::Message { header: *new, bytes: length, next, repeated };
-        self.push(Rung { time: packet.time, from, content });
+        self.push(Rung { time: packet.at.time, from, content });
     }
 
     fn push(&mut self, rung: Rung) {

@@ -67,6 +67,7 @@ pub fn message(header: &Header, bytes: u64) -> (&'static str, String) {
         (Operation::Acknowledge, Acknowledgement::Nak(cause)) => {
             (Some("NAK"), format!(", {}", nak(cause)))
         }
+        (Operation::CongestionNotification, _) => return ("CNP", "slow down".to_owned()),
         (Operation::Write | Operation::ReadRequest, _) if header.first => {
             (None, format!(", {} {target}", count(header.remote_length.into(), "byte")))
         }

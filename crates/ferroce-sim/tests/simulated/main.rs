@@ -2,6 +2,7 @@
 
 mod datagrams;
 mod errors;
+mod explained;
 mod guards;
 mod keepalive;
 mod pair;

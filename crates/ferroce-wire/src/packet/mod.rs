@@ -53,11 +53,32 @@ pub enum Malformed {
 #[inline]
 pub fn parse(packet: &[u8]) -> Result<(Header, &[u8]), Malformed> {
     let (covered, _) = packet.split_last_chunk::<ICRC_LENGTH>().ok_or(Malformed::Truncated)?;
-    let mut reader = Reader(covered);
-    let [opcode, flags, pkey @ ..] = reader.u32()?.to_be_bytes();
     if !packet.len().is_multiple_of(4) {
         return Err(Malformed::Unaligned(packet.len()));
     }
+    let mut reader = Reader(covered);
+    let header = read_headers(&mut reader)?;
+    let (opcode, flags) = (covered[0], covered[1]);
+    let pad = usize::from(flags >> 4 & 3);
+    let length = reader.0.len().checked_sub(pad).ok_or(Malformed::Truncated)?;
+    let limit = match header.operation {
+        Operation::Send | Operation::Write | Operation::ReadResponse => MAX_PAYLOAD,
+        _ => 0,
+    };
+    if length > limit {
+        return Err(Malformed::Payload { opcode, length });
+    }
+    Ok((header, &reader.0[..length]))
+}
+
+/// Reads the headers of a packet whose end may be missing.
+pub fn parse_headers(start: &[u8]) -> Result<Header, Malformed> {
+    read_headers(&mut Reader(start))
+}
+
+#[inline]
+fn read_headers(reader: &mut Reader<'_>) -> Result<Header, Malformed> {
+    let [opcode, flags, pkey @ ..] = reader.u32()?.to_be_bytes();
     if flags & 0x0f != 0 {
         return Err(Malformed::Version(flags & 0x0f));
     }
@@ -69,18 +90,8 @@ pub fn parse(packet: &[u8]) -> Result<(Header, &[u8]), Malformed> {
     let sequence = reader.u32()?;
     header.ack_request = sequence >> 31 != 0;
     header.psn = Psn::new(sequence);
-    parse_extensions(&mut header, &mut reader)?;
-
-    let pad = usize::from(flags >> 4 & 3);
-    let length = reader.0.len().checked_sub(pad).ok_or(Malformed::Truncated)?;
-    let limit = match header.operation {
-        Operation::Send | Operation::Write | Operation::ReadResponse => MAX_PAYLOAD,
-        _ => 0,
-    };
-    if length > limit {
-        return Err(Malformed::Payload { opcode, length });
-    }
-    Ok((header, &reader.0[..length]))
+    parse_extensions(&mut header, reader)?;
+    Ok(header)
 }
 
 #[inline]

@@ -1,9 +1,13 @@
 //! Reads the captures, and makes repeatable noise.
 #![allow(dead_code, reason = "each test program uses a part")]
 
-use std::fs;
-use std::net::{IpAddr, SocketAddr};
+use std::fs::{self, File};
+use std::net::SocketAddr;
 use std::path::PathBuf;
+
+use ferroce_explain::file;
+use ferroce_explain::frame::{self, Address, Content, Datagram};
+use ferroce_wire::packet;
 
 /// One captured RoCEv2 packet.
 #[derive(Clone, Debug)]
@@ -31,39 +35,31 @@ pub fn capture_names() -> Vec<String> {
     names
 }
 
-/// The packets of a classic little-endian pcap file of Ethernet frames.
+/// The packets of a capture.
 pub fn capture(name: &str) -> Vec<Captured> {
-    let file = fs::read(directory().join(format!("{name}.pcap"))).unwrap();
-    assert_eq!(file[..4], 0xa1b2_c3d4_u32.to_le_bytes(), "{name} is not a classic pcap file");
-    let mut rest = &file[24..];
-    let mut packets = Vec::new();
-    while !rest.is_empty() {
-        let length = u32::from_le_bytes(array(&rest[8..])) as usize;
-        packets.push(dissect(&rest[16..][..length]));
-        rest = &rest[16 + length..];
-    }
-    packets
-}
-
-fn dissect(frame: &[u8]) -> Captured {
-    let word = |bytes: &[u8]| u16::from_be_bytes(array(bytes));
-    let ip = &frame[14..];
-    let (header_length, id, source, destination): (_, _, IpAddr, IpAddr) = match ip[0] >> 4 {
-        4 => (20, word(&ip[4..]), array::<4>(&ip[12..]).into(), array::<4>(&ip[16..]).into()),
-        _ => (40, 0, array::<16>(&ip[8..]).into(), array::<16>(&ip[24..]).into()),
+    let (file, mut packets) = (File::open(directory().join(format!("{name}.pcap"))), Vec::new());
+    let take = |frame: &file::Frame<'_>| {
+        let Content::Datagram(Datagram {
+            source: Address::Ip(source),
+            destination: Address::Ip(destination),
+            udp: Some(udp),
+            captured,
+            ..
+        }) = frame::dissect(frame, packet::UDP_PORT)
+        else {
+            panic!("{name} holds more than RoCEv2")
+        };
+        packets.push(Captured {
+            ip_header: udp.ip_header.to_vec(),
+            source: SocketAddr::new(source, udp.header.source_port()),
+            destination: SocketAddr::new(destination, udp.header.destination_port()),
+            id: udp.id.unwrap_or(0),
+            bytes: captured.to_vec(),
+        });
+        true
     };
-    let (ip_header, udp) = ip.split_at(header_length);
-    Captured {
-        ip_header: ip_header.to_vec(),
-        source: SocketAddr::new(source, word(udp)),
-        destination: SocketAddr::new(destination, word(&udp[2..])),
-        id,
-        bytes: udp[8..usize::from(word(&udp[4..]))].to_vec(),
-    }
-}
-
-fn array<const N: usize>(bytes: &[u8]) -> [u8; N] {
-    *bytes.first_chunk().unwrap()
+    file::read(file.unwrap(), take).unwrap();
+    packets
 }
 
 /// A seeded generator (xorshift).

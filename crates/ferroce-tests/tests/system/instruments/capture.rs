@@ -2,8 +2,11 @@
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
+use std::os::unix::process::ExitStatusExt;
 
-use ferroce_tests::{Host, Packets, ferroce_binary, repository, stage};
+use ferroce_explain::file::{self, Frame};
+use ferroce_explain::frame::{self, Address, Content, Datagram};
+use ferroce_tests::{Host, Packets, Signal, ferroce_binary, repository, stage};
 use ferroce_wire::icrc::Envelope;
 
 use super::run;
@@ -30,20 +33,19 @@ fn check(host: &Host, address: IpAddr) {
     assert_eq!(story.matches(" REP ").count(), 1, "{story}");
 
     // tshark does not check ICRCs.
-    let bytes = fs::read(&file).unwrap();
-    let number = |bytes: &[u8]| u32::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
-    let (mut blocks, size) = (&bytes[64..], if address.is_ipv4() { 4 } else { 16 });
-    while !blocks.is_empty() {
-        let block = blocks.split_off(..number(&blocks[4..])).unwrap();
-        let (ip, udp) = block[28..block.len() - 4].split_at(if size == 4 { 20 } else { 40 });
-        let end = |index: usize| {
-            let octets = &ip[ip.len() - (2 - index) * size..][..size];
-            let ipv4 = <[u8; 4]>::try_from(octets).map(IpAddr::from);
-            let address = ipv4.or(<[u8; 16]>::try_from(octets).map(IpAddr::from)).unwrap();
-            SocketAddr::new(address, u16::from_be_bytes([udp[2 * index], udp[2 * index + 1]]))
+    let check_icrc = |frame: &Frame<'_>| {
+        let Content::Datagram(Datagram { udp: Some(udp), captured, source, destination, .. }) =
+            frame::dissect(frame, 0)
+        else {
+            panic!("{frame:?}")
         };
-        assert_eq!(Envelope::new(end(0), end(1), udp.len() - 8).check(0, &udp[8..]), Some(0));
-    }
+        let end = |ip: Address, port| SocketAddr::new(ip.to_string().parse().unwrap(), port);
+        let source = end(source, udp.header.source_port());
+        let destination = end(destination, udp.header.destination_port());
+        assert_eq!(Envelope::new(source, destination, captured.len()).check(0, captured), Some(0));
+        true
+    };
+    file::read(fs::File::open(&file).unwrap(), check_icrc).unwrap();
     let checked = format!("tshark -o udp.check_checksum:TRUE -r {file} -Y udp.checksum.status==0");
     assert_eq!(host.user(checked).succeeds().stdout, "");
     if address == host.ipv4() || address.is_loopback() {
@@ -103,14 +105,88 @@ fn a_file_that_cannot_be_written_stops_the_run() {
 #[test]
 fn explain_takes_apart_the_batches_in_a_capture_of_the_interface() {
     let (server, client) = Host::pair(1500);
-    let mut dump = client.root("dumpcap -q -i eth0 -w -").spawn();
-    dump.wait_for_output("Capturing on");
-    let file = format!("/proc/{}/fd/1", dump.id());
     let listener = server.rdma(format!("{RPING} -s -a {} -P", server.ipv4())).serve();
-    dump.wait_until("a whole connection is recorded", |_| {
-        client.rdma(format!("{RPING} -c -a {}", server.ipv4())).succeeds();
-        let story = client.ferroce(format!("explain {file}")).as_user(0).output().stdout;
-        story.contains("12 messages of 40132 bytes in all")
-    });
+    for options in ["-i eth0", "-i eth0 -s 1500", "-i eth0 -s 128", "-i eth0 -i any"] {
+        let mut dump = client.root(format!("dumpcap -q {options} -w -")).spawn();
+        dump.wait_for_output("Capturing on");
+        let file = format!("/proc/{}/fd/1", dump.id());
+        dump.wait_until("a whole connection is recorded", |_| {
+            client.rdma(format!("{RPING} -c -a {}", server.ipv4())).succeeds();
+            let story = client.ferroce(format!("explain {file}")).as_user(0).output().stdout;
+            // Where a batch was cut, the padding of its last packet counts as payload.
+            let bytes = if options.contains("-s") { "401" } else { "40132 " };
+            story.contains(&format!("12 messages of {bytes}"))
+        });
+    }
     drop(listener);
+}
+
+/// Requires that tshark reads all of a capture, and returns what `explain` makes of it.
+#[track_caller]
+fn read_whole(host: &Host, file: &str) -> ferroce_tests::Output {
+    host.user(format!("capinfos -c {file}")).succeeds();
+    host.ferroce(format!("explain {file}")).output()
+}
+
+#[test]
+fn a_block_that_a_killed_writer_tore_is_cut_off() {
+    let host = Host::loopback_only();
+    let ping = format!("{} ping", ferroce_binary());
+    // First the next writer mends the file, and then the command that waited for the last.
+    let script = format!("for i in 1 2; do {ping} && truncate -s -$((i * 22)) out.pcapng; done");
+    run(&host, "--capture out.pcapng", "sh -c").arg(script).succeeds();
+    let story = read_whole(&host, "out.pcapng");
+    assert!(
+        story.stdout.matches(": 10 messages").count() == 2 && story.stderr.is_empty(),
+        "{story}"
+    );
+}
+
+#[test]
+fn writers_that_are_killed_or_stopped_leave_the_capture_to_the_others() {
+    let host = Host::loopback_only();
+    let file = host.home().join("out.pcapng");
+    for signal in [Signal::KILL, Signal::STOP].repeat(2) {
+        _ = fs::remove_file(&file);
+        let shared = |line| host.ferroce(line).env("FERROCE_CAPTURE", "out.pcapng");
+        let mut writer = shared("perf --test write --duration 5").spawn();
+        writer.wait_until("it writes", |_| file.metadata().is_ok_and(|it| it.len() > 3_000_000));
+        writer.signal(signal);
+        shared("ping").succeeds();
+        drop(writer);
+        host.rdma("true").env("FERROCE_CAPTURE", "out.pcapng").succeeds();
+        let story = read_whole(&host, "out.pcapng");
+        assert!(story.stdout.contains(": 10 messages"), "{story}");
+    }
+}
+
+#[test]
+fn a_run_that_could_not_record_says_so_and_fails() {
+    let host = Host::loopback_only();
+    let script = format!(
+        "mkdir small && mount -t tmpfs -o size=64k none small || exit
+         {0} run --capture small/out.pcapng -- {0} ping --size 30000; echo status $?
+         cp small/out.pcapng . && chmod a+r out.pcapng",
+        ferroce_binary()
+    );
+    let script = format!("cd {}; {script}", host.home().display());
+    let output = host.root("unshare --mount sh -c").arg(script).succeeds();
+    assert!(output.stdout.contains("status 125"), "{output}");
+    assert!(output.stderr.contains("could not record them: No space left"), "{output}");
+    let story = read_whole(&host, "out.pcapng");
+    assert!(story.stdout.contains("REQ") && story.stderr.contains("could not record"), "{story}");
+}
+
+#[test]
+fn a_run_with_a_capture_passes_on_signals_and_statuses() {
+    let host = Host::loopback_only();
+    let start = |script| {
+        let mut process = run(&host, "--capture out.pcapng", "sh -c").arg(script).spawn();
+        process.wait_for_output("ready");
+        process.signal(Signal::TERM);
+        process.wait().status
+    };
+    let caught = start("trap 'exit 7' TERM; echo ready; while sleep 0.05; do :; done");
+    assert_eq!(caught.code(), Some(7));
+    assert_eq!(start("echo ready; exec sleep 50").signal(), Some(Signal::TERM.as_raw()));
 }
