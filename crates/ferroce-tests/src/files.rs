@@ -50,23 +50,40 @@ pub fn ferroce_binary() -> &'static str {
         if let Some(path) = env::var_os("FERROCE_TEST_BINARY") {
             return install(path);
         }
-        let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(["build", "--quiet", "--package", "ferroce-cli"]).current_dir(repository());
-        if !cfg!(debug_assertions) {
-            cargo.arg("--release");
-        }
-        // Build scripts that watch this package's variables would make cargo build again.
-        for (name, _) in env::vars_os() {
-            let text = name.to_string_lossy();
-            if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
-                cargo.env_remove(&name);
-            }
-        }
-        build(&mut cargo);
-        let this = env::current_exe().unwrap();
-        let profile = this.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap();
-        install(profile.join("ferroce"))
+        install(cargo_build(&["--package", "ferroce-cli"]).join("ferroce"))
     })
+}
+
+/// An example of one of the crates. With `FERROCE_TEST_BINARY`, it must have been built already.
+pub fn example(package: &str, name: &str) -> String {
+    let profile = match env::var_os("FERROCE_TEST_BINARY") {
+        Some(_) => profile_directory(),
+        None => cargo_build(&["--package", package, "--all-features", "--example", name]),
+    };
+    stage(profile.join("examples").join(name))
+}
+
+/// Builds in the test's own profile, and gives that profile's directory.
+fn cargo_build(arguments: &[&str]) -> PathBuf {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--quiet"]).args(arguments).current_dir(repository());
+    if !cfg!(debug_assertions) {
+        cargo.arg("--release");
+    }
+    // Build scripts that watch this package's variables would make cargo build again.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(&name);
+        }
+    }
+    build(&mut cargo);
+    profile_directory()
+}
+
+fn profile_directory() -> PathBuf {
+    let this = env::current_exe().unwrap();
+    this.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap().to_owned()
 }
 
 /// Stages the command with its library beside it, as the packages have it, so that no host has to

@@ -15,7 +15,8 @@ use std::{io, mem, ptr, thread};
 
 use ferroce::Backend;
 use ferroce::cm::{Event, EventChannel, Id};
-use ferroce_host::descriptor::{Descriptor, fork_generation};
+use ferroce_host::descriptor::Descriptor;
+use ferroce_host::fork::PerProcess;
 use ferroce_host::{Layer, before_goodbye};
 use rustix::buffer::spare_capacity;
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
@@ -32,8 +33,7 @@ const EXIT_PATIENCE: u32 = 5000;
 const EXIT_SILENCE: u32 = 1000;
 const NO_REPORT: u64 = u64::MAX;
 
-/// A forked child takes the next, since a thread of its parent may have held this lock.
-static SERVICES: [Mutex<Option<Arc<Service>>>; 64] = [const { Mutex::new(None) }; _];
+static SERVICE: PerProcess<Mutex<Option<Arc<Service>>>> = PerProcess::new();
 
 /// A descriptor, and what to do when it is readable.
 pub trait Source: AsFd + Send + Sync {
@@ -106,8 +106,8 @@ impl Registry {
 impl Service {
     /// This process's, which the first call starts.
     fn running() -> Result<Arc<Self>> {
-        let mut slot = lock(Self::slot());
-        if let Some(service) = slot.as_ref().filter(|service| !service.epoll.is_inherited()) {
+        let mut slot = lock(SERVICE.get_or_init(Mutex::default));
+        if let Some(service) = slot.as_ref() {
             return Ok(service.clone());
         }
         let failed = |error: io::Error| Error::system("starting the thread for sockets", error);
@@ -131,14 +131,9 @@ impl Service {
         Ok(slot.insert(service).clone())
     }
 
-    fn slot() -> &'static Mutex<Option<Arc<Self>>> {
-        &SERVICES[fork_generation() as usize % SERVICES.len()]
-    }
-
     /// At exit, no kernel takes over what is on its way. So this waits while peers are taking it.
     fn finish_streams() {
-        let service = Self::slot().try_lock().ok().and_then(|slot| slot.clone());
-        let Some(service) = service.filter(|service| !service.epoll.is_inherited()) else { return };
+        let Some(service) = SERVICE.get().and_then(|it| it.try_lock().ok()?.clone()) else { return };
         service.is_leaving.store(true, Release);
         let _ = rustix::io::write(&service.bell, &1_u64.to_ne_bytes());
         let (mut least, mut stalled, mut silent) = (NO_REPORT, 0, 0);

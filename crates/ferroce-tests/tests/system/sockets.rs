@@ -10,7 +10,7 @@ use ferroce::verbs::{
     Access, AddressVector, Destination, GlobalRoute, QpOptions, QpType, RemoteMemory, SendRequest,
 };
 use ferroce_socket::{Backend, DatagramSocket, Listener, Options, Stream};
-use ferroce_tests::{Host, Linux, Process, Signal, reserve_cores, wait_until};
+use ferroce_tests::{Host, Linux, Process, Signal, example, reserve_cores, wait_until};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
@@ -241,6 +241,23 @@ fn a_datagram_must_come_from_the_queue_pair_that_its_source_has_named() {
     }
     socket.set_read_timeout(PATIENCE).unwrap();
     assert_eq!(socket.recv_from(&mut []).unwrap(), (0, (host.ipv4(), 2002).into()));
+}
+
+#[test]
+fn grpc_runs_over_streams() {
+    let (server, client) = Host::pair(1500);
+    let (grpc, address) = (example("ferroce-socket", "grpc"), format!("{}:50051", server.ipv4()));
+    let start = |host: &Host, verb| {
+        host.user(format!("{grpc} {verb} {address}")).env("FERROCE_BACKEND", "software").spawn()
+    };
+    let mut listener = start(&server, "serve");
+    listener.wait_for_output("listening");
+    for host in [&client, &server] {
+        let answers = start(host, "call").succeeds().stdout;
+        assert!(answers.starts_with("watch: Serving\ncheck: 1000 of 1000 Serving"), "{answers}");
+    }
+    drop(listener);
+    assert_eq!(start(&server, "call").wait().status.code(), Some(1));
 }
 
 /// rstream's client checks that it gets back the bytes that it sent.
