@@ -6,7 +6,9 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use ferroce_host::instruments::remote;
-use serde_json::{Value, json};
+use ferroce_host::instruments::report::{IdReport, QpReport, Report};
+use serde::Serialize;
+use serde_json::json;
 
 use crate::backend::{Outcome, conclude};
 
@@ -15,9 +17,6 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const HEADINGS: [&str; 11] = [
     "PID", "NAME", "STATE", "SPACE", "DEVICE", "LOCAL", "PEER", "QP", "SENT", "RECEIVED", "RESENT",
 ];
-/// The counters of a queue pair's bytes, each with the member that `--watch` adds for its rate.
-const RATES: [(&str, &str); 2] =
-    [("sent_bytes", "sent_bytes_per_second"), ("received_bytes", "received_bytes_per_second")];
 
 #[derive(clap::Args)]
 pub struct Status {
@@ -29,8 +28,18 @@ pub struct Status {
     watch: bool,
 }
 
-/// When each counter was read, and its value, by process, queue pair and name.
-type Readings = HashMap<(Option<u64>, Option<u64>, &'static str), (Instant, u64)>;
+#[derive(Serialize)]
+struct Process {
+    pid: u32,
+    name: String,
+    /// Why it gave no report.
+    error: Option<String>,
+    #[serde(flatten)]
+    report: Report,
+}
+
+/// By process and queue pair: when its counters were read, and the bytes sent and received.
+type Readings = HashMap<(u32, u32), (Instant, u64, u64)>;
 
 impl Status {
     pub fn execute(self) -> ExitCode {
@@ -66,61 +75,55 @@ pub fn printable(text: &str) -> String {
         .collect()
 }
 
-fn process((id, answer): (u32, Result<String, ferroce_types::Error>)) -> Value {
-    let report = answer.map_err(|error| printable(error.cause())).and_then(|text| {
-        let report = serde_json::from_str(&text).ok().filter(Value::is_object);
-        report.ok_or_else(|| "its report cannot be read".to_owned())
+fn process((pid, answer): (u32, Result<String, ferroce_types::Error>)) -> Process {
+    let answer = answer.map_err(|error| printable(error.cause())).and_then(|text| {
+        serde_json::from_str(&text).map_err(|_| "its report cannot be read".to_owned())
     });
-    let error = json!(report.as_ref().err());
-    let empty = json!({ "faults_allowed": false, "ids": [], "queue_pairs": [], "drops": {} });
-    let mut process = report.unwrap_or(empty);
-    let name = std::fs::read(format!("/proc/{id}/comm")).unwrap_or_default();
-    process["pid"] = id.into();
-    process["name"] = printable(String::from_utf8_lossy(&name).trim_end_matches('\n')).into();
-    process["error"] = error;
-    process
+    let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+    Process {
+        pid,
+        name: printable(String::from_utf8_lossy(&name).trim_end_matches('\n')),
+        error: answer.as_ref().err().cloned(),
+        report: answer.unwrap_or_default(),
+    }
 }
 
-fn add_rates(processes: &mut [Value], time: Instant, before: &Readings) -> Readings {
+fn add_rates(processes: &mut [Process], time: Instant, before: &Readings) -> Readings {
     let mut readings = Readings::new();
     for process in processes {
-        let id = process["pid"].as_u64();
-        for qp in process["queue_pairs"].as_array_mut().into_iter().flatten() {
-            for (counter, rate) in RATES {
-                let Some(count) = qp[counter].as_u64() else { continue };
-                let key = (id, qp["number"].as_u64(), counter);
-                readings.insert(key, (time, count));
-                if let Some(&(then, earlier)) = before.get(&key) {
-                    let bytes = count.saturating_sub(earlier) as f64;
-                    qp[rate] = ((bytes / (time - then).as_secs_f64()) as u64).into();
-                }
-            }
+        for qp in &mut process.report.queue_pairs {
+            let key = (process.pid, qp.number);
+            readings.insert(key, (time, qp.sent_bytes, qp.received_bytes));
+            let Some(&(then, sent, received)) = before.get(&key) else { continue };
+            let rate = |now: u64, earlier| {
+                Some((now.saturating_sub(earlier) as f64 / (time - then).as_secs_f64()) as u64)
+            };
+            qp.sent_bytes_per_second = rate(qp.sent_bytes, sent);
+            qp.received_bytes_per_second = rate(qp.received_bytes, received);
         }
     }
     readings
 }
 
-fn table(processes: &[Value]) -> String {
+fn table(processes: &[Process]) -> String {
     let (mut rows, mut notes) = (vec![HEADINGS.map(String::from)], String::new());
     for process in processes {
-        let list = |name: &str| process[name].as_array().into_iter().flatten();
-        let mut unowned: HashMap<_, _> =
-            list("queue_pairs").map(|qp| (qp["number"].as_u64(), qp)).collect();
-        let before = rows.len();
-        for id in list("ids") {
-            rows.push(row(process, id, unowned.remove(&id["qp"].as_u64()).unwrap_or(&Value::Null)));
+        let Report { ids, queue_pairs, drops, .. } = &process.report;
+        let mut unowned: HashMap<_, _> = queue_pairs.iter().map(|qp| (qp.number, qp)).collect();
+        for id in ids {
+            rows.push(row(process, Some(id), id.qp.and_then(|number| unowned.remove(&number))));
         }
-        let rest = list("queue_pairs").filter(|qp| unowned.contains_key(&qp["number"].as_u64()));
-        rows.extend(rest.map(|qp| row(process, &Value::Null, qp)));
-        if rows.len() == before {
-            rows.push(row(process, &Value::Null, &Value::Null));
+        let rest = queue_pairs.iter().filter(|qp| unowned.contains_key(&qp.number));
+        rows.extend(rest.map(|qp| row(process, None, Some(qp))));
+        if ids.is_empty() && queue_pairs.is_empty() {
+            rows.push(row(process, None, None));
         }
-        let who = format!("{} ({})", process["pid"], cell(&process["name"]));
-        if let Some(error) = process["error"].as_str() {
+        let who = format!("{} ({})", process.pid, process.name);
+        if let Some(error) = &process.error {
             notes += &format!("{who}: {error}\n");
         }
-        for (cause, count) in process["drops"].as_object().into_iter().flatten() {
-            notes += &format!("{who} dropped {}: {}\n", cell(count), printable(cause));
+        for (cause, count) in drops {
+            notes += &format!("{who} dropped {count}: {}\n", printable(cause));
         }
     }
     let widths: [_; HEADINGS.len()] =
@@ -133,32 +136,32 @@ fn table(processes: &[Value]) -> String {
 }
 
 /// An id, a queue pair, or both.
-fn row(process: &Value, id: &Value, qp: &Value) -> [String; HEADINGS.len()] {
-    let device = if id.is_null() { &qp["device"] } else { &id["device"] };
-    let peer = match qp["peer_qp"].as_u64() {
-        Some(number) if id.is_null() => format!("{} QP {number:#x}", cell(&qp["peer"])),
-        _ => cell(&id["peer"]),
+fn row(process: &Process, id: Option<&IdReport>, qp: Option<&QpReport>) -> [String; HEADINGS.len()] {
+    let (device, peer) = match (id, qp) {
+        (Some(id), _) => (id.device.clone(), id.peer.clone()),
+        (None, Some(QpReport { device, peer, peer_qp, .. })) => {
+            let peer = peer.as_ref().zip(*peer_qp);
+            (Some(device.clone()), peer.map(|(address, number)| format!("{address} QP {number:#x}")))
+        }
+        (None, None) => (None, None),
     };
-    let pair = qp["number"].as_u64().map_or(cell(qp), |number| {
-        format!("{number:#x} {} {}", cell(&qp["type"]), cell(&qp["state"]))
-    });
-    let [sent, received] = RATES.map(|(counter, rate)| {
-        let rate = qp[rate].as_u64().map(|rate| format!(" ({}/s)", size(rate)));
-        qp[counter].as_u64().map_or(cell(&Value::Null), size) + &rate.unwrap_or_default()
-    });
-    let [process, name, state, space, device, local] =
-        [&process["pid"], &process["name"], &id["state"], &id["port_space"], device, &id["local"]]
-            .map(cell);
-    let resent = cell(&qp["retransmitted_packets"]);
-    [process, name, state, space, device, local, peer, pair, sent, received, resent]
-}
-
-fn cell(value: &Value) -> String {
-    match value {
-        Value::String(text) => printable(text),
-        Value::Number(number) => number.to_string(),
-        _ => "-".to_owned(),
-    }
+    let traffic = |bytes, rate: Option<u64>| {
+        size(bytes) + &rate.map(|rate| format!(" ({}/s)", size(rate))).unwrap_or_default()
+    };
+    let cells = [
+        Some(process.pid.to_string()),
+        Some(process.name.clone()),
+        id.map(|id| id.state.clone()),
+        id.map(|id| id.port_space.clone()),
+        device,
+        id.and_then(|id| id.local.clone()),
+        peer,
+        qp.map(|qp| format!("{:#x} {} {}", qp.number, qp.r#type, qp.state)),
+        qp.map(|qp| traffic(qp.sent_bytes, qp.sent_bytes_per_second)),
+        qp.map(|qp| traffic(qp.received_bytes, qp.received_bytes_per_second)),
+        qp.map(|qp| qp.retransmitted_packets.to_string()),
+    ];
+    cells.map(|cell| cell.map_or("-".into(), |text| printable(&text)))
 }
 
 fn size(bytes: u64) -> String {

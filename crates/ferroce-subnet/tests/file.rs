@@ -45,7 +45,9 @@ fn format_1_keeps_its_meaning() {
 #[test]
 fn the_way_a_file_was_saved_changes_nothing() {
     let clean = Subnet::parse(VERSION_1.as_bytes());
-    let wide = format!("\u{feff}{VERSION_1}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let wide = |order: fn(u16) -> [u8; 2]| {
+        Vec::from_iter(format!("\u{feff}{VERSION_1}").encode_utf16().flat_map(order))
+    };
     for variant in [
         format!("\u{feff}{VERSION_1}").into_bytes(),
         VERSION_1.replace('\n', "\r\n").into(),
@@ -53,11 +55,17 @@ fn the_way_a_file_was_saved_changes_nothing() {
         VERSION_1.replace("db8", "DB8").replace("0x2f", r#""0x2F""#).into(),
         VERSION_1.replace("version = 1", "").into(),
         VERSION_1.replace(" = ", "\u{a0}=\u{a0}").into(),
-        wide,
+        VERSION_1.replace('\n', "\r").into(),
+        VERSION_1.replace(r#"["192.0.2.3"]"#, r#"" 192.0.2.3 ""#).into(),
+        [b"# caf\xe9\n", VERSION_1.as_bytes()].concat(),
+        wide(u16::to_be_bytes),
+        [wide(u16::to_le_bytes), b"\n".into()].concat(),
     ] {
         assert_eq!(Subnet::parse(&variant), clean);
     }
     assert_eq!(Subnet::parse(b""), Ok(Subnet::default()));
+    let guid = |text| Subnet::parse(VERSION_1.replace("0x0002c903000a0b0c", text).as_bytes());
+    assert_eq!(guid("0xf452140300000001").unwrap(), guid("'0xf452140300000001'").unwrap());
 }
 
 #[test]
@@ -67,16 +75,16 @@ fn a_mistake_is_reported_with_its_line_and_cause() {
         ("mtu = 2048", "mut = 2048", 3, "unknown key `mut`"),
         ("mtu = 2048", "mtu = 1500", 3, "one of 256, 512, 1024, 2048, 4096"),
         ("rate = 100", "rate = 100\nrate = 40", 5, "duplicate"),
-        ("= true", "= 1", 6, "true or false"),
-        ("pkey = 0x7fff", "", 8, "[[partition]] needs `pkey`"),
+        ("= true", "= 1", 6, "expected a boolean, in `udp_uses_broadcast_qkey = 1`"),
+        ("pkey = 0x7fff", "", 8, "missing key `pkey`, in `[[partition]]`"),
         ("pkey = 0x00ab", "pkey = 0x8000", 14, "partition 0"),
         ("pkey = 0x00ab", "pkey = 0xffff", 14, "a second time"),
         ("qkey = 0xabcdef", "qkey = -1", 15, "from 1 to 0xffffffff"),
         ("::/64", "::/129", 16, "2001:db8::/129"),
         ("limited = [\"192.0.2.3\"]", "ipoib = \"198.51.0.0/16\"", 18, "overlaps"),
-        ("[[port]]", "[port]", 20, "must be written as [[port]]"),
+        ("[[port]]", "[port]", 20, "[[double brackets]]"),
         ("lid = 0x2f", "lid = 0xc000", 22, "from 1 to 0xbfff"),
-        ("lid = 0x2f", "mtu = 256", 22, "unknown key `mtu`; [[port]] takes"),
+        ("lid = 0x2f", "mtu = 256", 22, "unknown key `mtu`, expected one of `address`"),
         ("101\"", "101\"\n[[port]]\naddress = \"192.0.2.2\"\nlid = 47", 27, "port at 192.0.2.1"),
         ("101\"", "1\"", 24, "own address"),
     ] {

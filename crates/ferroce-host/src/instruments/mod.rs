@@ -4,7 +4,7 @@ pub mod capture;
 mod console;
 pub mod failures;
 pub mod remote;
-mod report;
+pub mod report;
 pub mod settings;
 
 use std::fmt;

@@ -1,17 +1,57 @@
 //! A process's part of `ferroce status --json`. Members may be added, but never changed.
 
+#![expect(missing_docs, reason = "docs/debugging.md describes the members")]
+
+use std::collections::BTreeMap;
+
 use ferroce_engine::{ConnectionStatus, DropCause, QueuePairStatus};
 use ferroce_types::QpType;
 use ferroce_types::cm::Address;
+use serde::{Deserialize, Serialize};
 
 use crate::Host;
 
-const NULL: &str = "null";
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub faults_allowed: bool,
+    pub ids: Vec<IdReport>,
+    pub queue_pairs: Vec<QpReport>,
+    pub drops: BTreeMap<String, u64>,
+}
 
-pub(super) fn describe(host: &Host) -> String {
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct IdReport {
+    pub state: String,
+    pub port_space: String,
+    pub device: Option<String>,
+    pub local: Option<String>,
+    pub peer: Option<String>,
+    pub qp: Option<u32>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct QpReport {
+    pub number: u32,
+    pub r#type: String,
+    pub state: String,
+    pub device: String,
+    pub peer: Option<String>,
+    pub peer_qp: Option<u32>,
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+    pub retransmitted_packets: u64,
+    /// `--watch` adds the two rates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sent_bytes_per_second: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub received_bytes_per_second: Option<u64>,
+}
+
+pub(super) fn describe(host: &Host) -> Report {
     let engine = host.engine();
-    let ids = engine.connection_statuses().into_iter().map(|status| id(host, &status));
-    let queue_pairs = engine.queue_pair_statuses().into_iter().map(|status| queue_pair(&status));
     let wire = host.wire().map(|wire| wire.counters()).unwrap_or_default();
     let drops = DropCause::ALL.iter().map(|&cause| {
         let on_wire = if cause == DropCause::Malformed { wire.malformed } else { 0 };
@@ -20,31 +60,31 @@ pub(super) fn describe(host: &Host) -> String {
     let more =
         [("wrong_icrc", wire.damaged), ("socket_full", wire.overflowed), ("unsent", wire.unsent)];
     let drops = drops.chain(more).filter(|(_, count)| *count > 0);
-    object([
-        ("faults_allowed", engine.allows_faults().to_string()),
-        ("ids", array(ids)),
-        ("queue_pairs", array(queue_pairs)),
-        ("drops", object(drops.map(|(cause, count)| (cause, count.to_string())))),
-    ])
+    Report {
+        faults_allowed: engine.allows_faults(),
+        ids: engine.connection_statuses().iter().map(|status| id(host, status)).collect(),
+        queue_pairs: engine.queue_pair_statuses().iter().map(queue_pair).collect(),
+        drops: drops.map(|(cause, count)| (cause.into(), count)).collect(),
+    }
 }
 
-fn id(host: &Host, (status, qp_number): &ConnectionStatus) -> String {
+fn id(host: &Host, (status, qp_number): &ConnectionStatus) -> IdReport {
     let device = host.engine().device_for_id(&status.addresses, status.qp_type);
     let address = |address| match address {
-        Address::Ip(address) => string(&address.to_string()),
-        Address::Ib(address) => string(&format!("[{}]:{:#x}", address.gid, address.service_id)),
+        Address::Ip(address) => address.to_string(),
+        Address::Ib(address) => format!("[{}]:{:#x}", address.gid, address.service_id),
     };
-    object([
-        ("state", string(status.state)),
-        ("port_space", string(&format!("{:?}", status.space).to_lowercase())),
-        ("device", optional(device, |device| string(device.name()))),
-        ("local", optional(status.addresses.source, address)),
-        ("peer", optional(status.addresses.destination, address)),
-        ("qp", optional(*qp_number, |number| number.to_string())),
-    ])
+    IdReport {
+        state: status.state.into(),
+        port_space: format!("{:?}", status.space).to_lowercase(),
+        device: device.map(|device| device.name().into()),
+        local: status.addresses.source.map(address),
+        peer: status.addresses.destination.map(address),
+        qp: *qp_number,
+    }
 }
 
-fn queue_pair(status: &QueuePairStatus) -> String {
+fn queue_pair(status: &QueuePairStatus) -> QpReport {
     let qp_type = match status.qp_type {
         QpType::Uc => "UC",
         QpType::Ud => "UD",
@@ -52,36 +92,16 @@ fn queue_pair(status: &QueuePairStatus) -> String {
         QpType::XrcReceive => "XRC_RECV",
         _ => "RC",
     };
-    object([
-        ("number", status.number.to_string()),
-        ("type", string(qp_type)),
-        ("state", string(&status.state.to_string())),
-        ("device", string(status.device.name())),
-        ("peer", optional(status.peer, |(address, _)| string(&address.to_string()))),
-        ("peer_qp", optional(status.peer, |(_, number)| number.to_string())),
-        ("sent_bytes", status.traffic.sent_bytes.to_string()),
-        ("received_bytes", status.traffic.received_bytes.to_string()),
-        ("retransmitted_packets", status.traffic.retransmitted_packets.to_string()),
-    ])
-}
-
-fn object<'a>(members: impl IntoIterator<Item = (&'a str, String)>) -> String {
-    let members: Vec<_> = members.into_iter().map(|(key, it)| format!("\"{key}\":{it}")).collect();
-    format!("{{{}}}", members.join(","))
-}
-
-fn array(items: impl Iterator<Item = String>) -> String {
-    format!("[{}]", items.collect::<Vec<_>>().join(","))
-}
-
-fn optional<T>(value: Option<T>, encode: impl FnOnce(T) -> String) -> String {
-    value.map_or(NULL.to_owned(), encode)
-}
-
-fn string(text: &str) -> String {
-    let escape = |unit| match unit {
-        0x20 | 0x21 | 0x23..=0x5b | 0x5d..=0x7e => char::from(unit as u8).to_string(),
-        _ => format!("\\u{unit:04x}"),
-    };
-    format!("\"{}\"", text.encode_utf16().map(escape).collect::<String>())
+    QpReport {
+        number: status.number,
+        r#type: qp_type.into(),
+        state: status.state.to_string(),
+        device: status.device.name().into(),
+        peer: status.peer.map(|(address, _)| address.to_string()),
+        peer_qp: status.peer.map(|(_, number)| number),
+        sent_bytes: status.traffic.sent_bytes,
+        received_bytes: status.traffic.received_bytes,
+        retransmitted_packets: status.traffic.retransmitted_packets,
+        ..QpReport::default()
+    }
 }

@@ -1,13 +1,14 @@
 //! The subnet file. Every later release reads what this one reads, and gives it the same meaning.
 
-mod fields;
+mod values;
 
 use std::fmt;
 
 use ferroce_types::Mtu;
-use toml::de::DeTable;
+use serde::Deserialize;
+use toml::Spanned;
 
-use self::fields::{Field, Fields, Mistake};
+use self::values::{HostAddress, Networks, Number};
 use crate::partition::{FULL, Partition};
 use crate::subnet::{GUID_MARK, LAST_LID, PortSettings};
 use crate::{DEFAULT_PKEY, Rate, Subnet};
@@ -15,10 +16,8 @@ use crate::{DEFAULT_PKEY, Rate, Subnet};
 /// The newest format that this release reads. A file that names none has the first.
 const VERSION: u64 = 1;
 const MOST_PARTITIONS: usize = 128;
-const TOP_KEYS: &[&str] =
-    &["version", "mtu", "rate", "packet_lifetime", "udp_uses_broadcast_qkey", "partition", "port"];
-const PARTITION_KEYS: &[&str] = &["pkey", "qkey", "full", "limited", "ipoib"];
-const PORT_KEYS: &[&str] = &["address", "lid", "guid", "alternate"];
+/// How many characters of its line a mistake shows.
+const QUOTED: usize = 80;
 
 /// A mistake in a subnet file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +28,53 @@ pub struct FileError {
     pub cause: String,
 }
 
+struct Mistake {
+    /// The offset in the text.
+    at: usize,
+    cause: String,
+}
+
+/// What every format has.
+#[derive(Deserialize)]
+struct Head {
+    version: Option<Spanned<Number<1, { u64::MAX }>>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    #[serde(rename = "version")]
+    _version: serde::de::IgnoredAny,
+    #[serde(deserialize_with = "values::mtu")]
+    mtu: Option<Mtu>,
+    #[serde(deserialize_with = "values::rate")]
+    rate: Option<Rate>,
+    packet_lifetime: Option<Number<0, 30>>,
+    udp_uses_broadcast_qkey: bool,
+    partition: Vec<PartitionTable>,
+    port: Vec<PortTable>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[partition]] table")]
+struct PartitionTable {
+    pkey: Spanned<Number<1, 0xffff>>,
+    qkey: Option<Number<1, 0xffff_ffff>>,
+    full: Option<Networks>,
+    #[serde(default)]
+    limited: Networks,
+    ipoib: Option<Spanned<Networks>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[port]] table")]
+struct PortTable {
+    address: Spanned<HostAddress>,
+    lid: Option<Spanned<Number<1, { LAST_LID as u64 }>>>,
+    guid: Option<Spanned<Number<1, { u64::MAX }>>>,
+    alternate: Option<Spanned<HostAddress>>,
+}
+
 impl fmt::Display for FileError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "line {}: {}", self.line, self.cause)
@@ -37,28 +83,37 @@ impl fmt::Display for FileError {
 
 impl std::error::Error for FileError {}
 
+impl Mistake {
+    fn new<T>(value: &Spanned<T>, cause: impl Into<String>) -> Self {
+        Self { at: value.span().start, cause: cause.into() }
+    }
+}
+
+impl From<toml::de::Error> for Mistake {
+    fn from(error: toml::de::Error) -> Self {
+        let cause = error.message().replacen(" field `", " key `", 1);
+        let cause = cause.replace("a sequence", "tables with [[double brackets]]");
+        Self { at: error.span().map_or(0, |span| span.start), cause }
+    }
+}
+
 impl Subnet {
     /// Reads a subnet file.
     pub fn parse(file: &[u8]) -> Result<Self, FileError> {
-        let text = clean_text(file);
+        let text = as_toml(&encoding_rs::UTF_8.decode(file).0);
         read(&text).map_err(|Mistake { at, cause }| {
-            let line = 1 + text.bytes().take(at).filter(|byte| *byte == b'\n').count();
-            FileError { line, cause }
+            let before = text.bytes().take(at).filter(|byte| *byte == b'\n').count();
+            let line = text.lines().nth(before).unwrap_or_default().trim().chars().take(QUOTED);
+            let line: String = line.map(|it| if it.is_control() { ' ' } else { it }).collect();
+            FileError { line: before + 1, cause: format!("{cause}, in `{line}`") }
         })
     }
 }
 
-/// Undoes what editors and habits do to a file: byte-order marks, line ends, pasted spaces, `0X`.
-fn clean_text(file: &[u8]) -> String {
-    let wide = |units: &[u8], read: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&Vec::from_iter(units.as_chunks().0.iter().copied().map(read)))
-    };
-    let text = match file {
-        [0xff, 0xfe, units @ ..] => wide(units, u16::from_le_bytes),
-        [0xfe, 0xff, units @ ..] => wide(units, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(file).into_owned(),
-    };
+/// Format 1 allows more than TOML does: stray bytes at its ends, any line end, pasted spaces, `0X`.
+fn as_toml(text: &str) -> String {
     text.trim_start_matches('\u{feff}')
+        .trim_end_matches(char::REPLACEMENT_CHARACTER)
         .replace("\r\n", "\n")
         .replace('\r', "\n")
         .replace('\u{a0}', " ")
@@ -66,39 +121,20 @@ fn clean_text(file: &[u8]) -> String {
 }
 
 fn read(text: &str) -> Result<Subnet, Mistake> {
-    let document = DeTable::parse(text).map_err(|error| Mistake {
-        at: error.span().map_or(0, |span| span.start),
-        cause: error.message().to_owned(),
-    })?;
-    let top = Fields::new(document.get_ref(), "the top of the file", 0);
     // A later format may have keys that are unknown here, so its version is the better complaint.
-    if let Some(field) = top.get("version") {
-        let version = field.number(1..=u64::MAX)?;
-        if version > VERSION {
-            return Err(field.mistake(format!(
-                "is {version}, and this release reads formats up to {VERSION}: upgrade ferroce"
-            )));
-        }
+    let Head { version } = toml::from_str(text)?;
+    if let Some(version) = version.filter(|version| version.get_ref().0 > VERSION) {
+        let cause = format!("this release reads formats up to {VERSION}: upgrade ferroce");
+        return Err(Mistake::new(&version, cause));
     }
-    top.allow_only(TOP_KEYS)?;
-
-    let mut subnet = Subnet::default();
-    if let Some(field) = top.get("mtu") {
-        let sizes = (1..=5).filter_map(Mtu::from_raw);
-        subnet.mtu = field.choice(sizes.map(|mtu| (mtu.bytes().into(), mtu)))?;
-    }
-    if let Some(field) = top.get("rate") {
-        subnet.rate = field.choice(Rate::ALL.map(|rate| (rate.gigabits.into(), rate)))?;
-    }
-    if let Some(field) = top.get("packet_lifetime") {
-        subnet.packet_lifetime = field.number(0..=30)? as u8;
-    }
-    if let Some(field) = top.get("udp_uses_broadcast_qkey") {
-        subnet.udp_uses_broadcast_qkey = field.flag()?;
-    }
+    let (file, mut subnet): (File, _) = (toml::from_str(text)?, Subnet::default());
+    subnet.mtu = file.mtu.unwrap_or(subnet.mtu);
+    subnet.rate = file.rate.unwrap_or(subnet.rate);
+    subnet.packet_lifetime = file.packet_lifetime.map_or(subnet.packet_lifetime, |it| it.0 as u8);
+    subnet.udp_uses_broadcast_qkey = file.udp_uses_broadcast_qkey;
     let mut partitions = Vec::new();
-    for fields in top.tables("partition", "[[partition]]")? {
-        partitions.push(read_partition(&fields, &partitions)?);
+    for table in file.partition {
+        partitions.push(table.check(&partitions)?);
     }
     for partition in partitions {
         match partition.pkey {
@@ -106,69 +142,67 @@ fn read(text: &str) -> Result<Subnet, Mistake> {
             _ => subnet.partitions.push(partition),
         }
     }
-    for fields in top.tables("port", "[[port]]")? {
-        subnet.ports.push(read_port(&fields, &subnet.ports)?);
+    for table in file.port {
+        subnet.ports.push(table.check(&subnet.ports)?);
     }
     Ok(subnet)
 }
 
-fn read_partition(fields: &Fields<'_>, earlier: &[Partition]) -> Result<Partition, Mistake> {
-    fields.allow_only(PARTITION_KEYS)?;
-    let key = fields.require("pkey")?;
-    let mut partition = Partition::new(key.number(1..=0xffff)? as u16);
-    let number = partition.pkey & !FULL;
-    if number == 0 {
-        return Err(key.mistake("names partition 0, which cannot exist"));
-    } else if earlier.iter().any(|other| other.pkey == partition.pkey) {
-        return Err(key.mistake(format!("names partition {number:#06x} a second time")));
-    } else if earlier.len() == MOST_PARTITIONS {
-        return Err(key.mistake(format!("is one more than the {MOST_PARTITIONS} that fit")));
-    }
-    if let Some(field) = fields.get("qkey") {
-        partition.qkey = field.number(1..=u32::MAX.into())? as u32;
-    }
-    partition.full = fields.get("full").map(Field::networks).transpose()?;
-    partition.limited = fields.get("limited").map_or(Ok(Vec::new()), Field::networks)?;
-    if let Some(field) = fields.get("ipoib") {
-        partition.ipoib = field.networks()?;
-        let overlaps = |other: &&Partition| {
-            other.ipoib.iter().any(|theirs| partition.ipoib.iter().any(|own| own.overlaps(*theirs)))
-        };
-        if let Some(other) = earlier.iter().find(overlaps) {
-            let other = other.pkey & !FULL;
-            return Err(field.mistake(format!("overlaps that of partition {other:#06x}")));
+impl PartitionTable {
+    fn check(self, earlier: &[Partition]) -> Result<Partition, Mistake> {
+        let mut partition = Partition::new(self.pkey.get_ref().0 as u16);
+        let (number, refuse) = (partition.pkey & !FULL, |cause| Err(Mistake::new(&self.pkey, cause)));
+        if number == 0 {
+            return refuse("partition 0 cannot exist".into());
+        } else if earlier.iter().any(|other| other.pkey == partition.pkey) {
+            return refuse(format!("partition {number:#06x} is named a second time"));
+        } else if earlier.len() == MOST_PARTITIONS {
+            return refuse(format!("only {MOST_PARTITIONS} partitions fit"));
         }
+        partition.qkey = self.qkey.map_or(partition.qkey, |qkey| qkey.0 as u32);
+        partition.full = self.full.map(|networks| networks.0);
+        partition.limited = self.limited.0;
+        if let Some(ipoib) = self.ipoib {
+            let own = &ipoib.get_ref().0;
+            let overlaps = |other: &&Partition| {
+                other.ipoib.iter().any(|theirs| own.iter().any(|own| own.overlaps(*theirs)))
+            };
+            if let Some(other) = earlier.iter().find(overlaps) {
+                let cause = format!("it overlaps that of partition {:#06x}", other.pkey & !FULL);
+                return Err(Mistake::new(&ipoib, cause));
+            }
+            partition.ipoib = ipoib.into_inner().0;
+        }
+        Ok(partition)
     }
-    Ok(partition)
 }
 
-fn read_port(fields: &Fields<'_>, earlier: &[PortSettings]) -> Result<PortSettings, Mistake> {
-    fields.allow_only(PORT_KEYS)?;
-    let lid = fields.get("lid").map(|field| field.number(1..=LAST_LID.into())).transpose()?;
-    let port = PortSettings {
-        address: fields.require("address")?.ipv4()?,
-        lid: lid.map(|lid| lid as u16),
-        guid: fields.get("guid").map(|field| field.number(1..=u64::MAX)).transpose()?,
-        alternate: fields.get("alternate").map(Field::ipv4).transpose()?,
-    };
-    for other in earlier {
-        let repeats = [
-            ("address", other.address == port.address),
-            ("lid", other.lid == port.lid),
-            ("guid", other.guid == port.guid),
-        ];
-        if let Some(field) =
-            repeats.iter().find_map(|&(key, same)| fields.get(key).filter(|_| same))
-        {
-            return Err(field.mistake(format!("repeats that of the port at {}", other.address)));
+impl PortTable {
+    fn check(self, earlier: &[PortSettings]) -> Result<PortSettings, Mistake> {
+        let port = PortSettings {
+            address: self.address.get_ref().0,
+            lid: self.lid.as_ref().map(|lid| lid.get_ref().0 as u16),
+            guid: self.guid.as_ref().map(|guid| guid.get_ref().0),
+            alternate: self.alternate.as_ref().map(|alternate| alternate.get_ref().0),
+        };
+        for other in earlier {
+            let repeats = [
+                Some(self.address.span()).filter(|_| other.address == port.address),
+                self.lid.as_ref().map(Spanned::span).filter(|_| other.lid == port.lid),
+                self.guid.as_ref().map(Spanned::span).filter(|_| other.guid == port.guid),
+            ];
+            if let Some(span) = repeats.into_iter().flatten().next() {
+                let cause = format!("it repeats that of the port at {}", other.address);
+                return Err(Mistake { at: span.start, cause });
+            }
         }
+        if let Some(guid) = self.guid.filter(|guid| guid.get_ref().0 >> 32 == GUID_MARK.into()) {
+            let cause = format!("only GUIDs made from addresses start with {GUID_MARK:#010x}");
+            return Err(Mistake::new(&guid, cause));
+        }
+        if let Some(alternate) = self.alternate.filter(|it| it.get_ref().0 == port.address) {
+            return Err(Mistake::new(&alternate, "it is the port's own address"));
+        }
+        Ok(port)
     }
-    if port.guid.is_some_and(|guid| guid >> 32 == GUID_MARK.into()) {
-        let cause = format!("starts with {GUID_MARK:#010x}, as only GUIDs made from addresses do");
-        return Err(fields.require("guid")?.mistake(cause));
-    }
-    if port.alternate == Some(port.address) {
-        return Err(fields.require("alternate")?.mistake("is the port's own address"));
-    }
-    Ok(port)
 }
