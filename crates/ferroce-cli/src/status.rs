@@ -136,12 +136,19 @@ fn table(processes: &[Process]) -> String {
 }
 
 /// An id, a queue pair, or both.
-fn row(process: &Process, id: Option<&IdReport>, qp: Option<&QpReport>) -> [String; HEADINGS.len()] {
+fn row(
+    process: &Process,
+    id: Option<&IdReport>,
+    qp: Option<&QpReport>,
+) -> [String; HEADINGS.len()] {
     let (device, peer) = match (id, qp) {
         (Some(id), _) => (id.device.clone(), id.peer.clone()),
         (None, Some(QpReport { device, peer, peer_qp, .. })) => {
             let peer = peer.as_ref().zip(*peer_qp);
-            (Some(device.clone()), peer.map(|(address, number)| format!("{address} QP {number:#x}")))
+            (
+                Some(device.clone()),
+                peer.map(|(address, number)| format!("{address} QP {number:#x}")),
+            )
         }
         (None, None) => (None, None),
     };

@@ -26,7 +26,9 @@ mod process;
 mod waiting;
 
 pub use capture::{Capture, Packets};
-pub use files::{c_program, compile_c, example, ferroce_binary, repository, scratch_directory, stage};
+pub use files::{
+    c_program, compile_c, example, ferroce_binary, repository, scratch_directory, stage,
+};
 pub use host::{Host, UNPRIVILEGED_USER};
 pub use job::Job;
 pub use linux::Linux;

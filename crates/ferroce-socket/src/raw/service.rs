@@ -133,7 +133,9 @@ impl Service {
 
     /// At exit, no kernel takes over what is on its way. So this waits while peers are taking it.
     fn finish_streams() {
-        let Some(service) = SERVICE.get().and_then(|it| it.try_lock().ok()?.clone()) else { return };
+        let Some(service) = SERVICE.get().and_then(|it| it.try_lock().ok()?.clone()) else {
+            return;
+        };
         service.is_leaving.store(true, Release);
         let _ = rustix::io::write(&service.bell, &1_u64.to_ne_bytes());
         let (mut least, mut stalled, mut silent) = (NO_REPORT, 0, 0);

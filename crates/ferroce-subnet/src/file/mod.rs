@@ -151,7 +151,8 @@ fn read(text: &str) -> Result<Subnet, Mistake> {
 impl PartitionTable {
     fn check(self, earlier: &[Partition]) -> Result<Partition, Mistake> {
         let mut partition = Partition::new(self.pkey.get_ref().0 as u16);
-        let (number, refuse) = (partition.pkey & !FULL, |cause| Err(Mistake::new(&self.pkey, cause)));
+        let (number, refuse) =
+            (partition.pkey & !FULL, |cause| Err(Mistake::new(&self.pkey, cause)));
         if number == 0 {
             return refuse("partition 0 cannot exist".into());
         } else if earlier.iter().any(|other| other.pkey == partition.pkey) {

@@ -32,7 +32,8 @@ impl TryFrom<String> for HostAddress {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        let is_one = |ip: &Ipv4Addr| !(ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast());
+        let is_one =
+            |ip: &Ipv4Addr| !(ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast());
         let address = text.trim().parse().ok().filter(is_one);
         address.map(Self).ok_or(r#"the value must be a host's IPv4 address, such as "192.0.2.1""#)
     }

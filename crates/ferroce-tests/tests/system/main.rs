@@ -11,6 +11,7 @@ mod harness;
 mod infiniband;
 mod instruments;
 mod network;
+mod packages;
 mod programs;
 mod rsockets;
 mod sandboxes;

@@ -1,8 +1,6 @@
-//! `ferroce perf` and `doctor`, and the packages.
+//! `ferroce perf`, `doctor` and `man`.
 
-use ferroce_tests::{
-    Host, Linux, Signal, ferroce_binary, repository, reserve_cores, scratch_directory, wait_until,
-};
+use ferroce_tests::{Host, Linux, Signal, reserve_cores, wait_until};
 
 const TESTS: [&str; 5] = ["latency", "rate", "write", "read", "connect"];
 
@@ -81,33 +79,6 @@ fn doctor_names_a_taken_port_a_silent_peer_and_a_missing_route() {
     fails_with(&client, "doctor 198.19.0.1", "FAIL  route");
     let _squatter = server.enter(|| std::net::UdpSocket::bind("0.0.0.0:4791").unwrap());
     fails_with(&server, "doctor", "--udp-port");
-}
-
-#[test]
-fn the_tarball_and_the_debian_package_each_run_rping() {
-    let (host, folder) = (Host::loopback_only(), scratch_directory());
-    let (script, folder) = (repository().join("scripts/package"), folder.display());
-    let build = host.root("bash").arg(script.display().to_string()).arg(folder.to_string());
-    build.env("FERROCE_BINARY", ferroce_binary()).limit_seconds(300).succeeds();
-    let unpack = format!(
-        "cd {folder} && tar xf *.tar.gz && mv ferroce-*-linux tar && dpkg -x *.deb deb && find deb -type f"
-    );
-    let files = host.root("sh -c").arg(unpack).succeeds().stdout;
-    for expected in ["man1/ferroce.1.gz", "bash-completion/completions/ferroce", "_ferroce"] {
-        assert!(files.contains(expected), "{files}");
-    }
-    assert!(!files.contains(".so"), "{files}");
-
-    for prefix in ["tar", "deb/usr"] {
-        let rping = |role| {
-            host.user(format!(
-                "{folder}/{prefix}/bin/ferroce run -- rping {role} -a 127.0.0.1 -C 3 -V"
-            ))
-        };
-        let server = rping("-s").serve();
-        rping("-c").succeeds();
-        server.succeeds();
-    }
 }
 
 #[test]
