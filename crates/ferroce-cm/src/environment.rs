@@ -117,7 +117,7 @@ pub enum BindingMode {
 }
 
 impl Binding {
-    /// Fails, with Linux's errno, if the two cannot both hold.
+    /// Fails, with Linux's errno, if the two cannot both hold. As `cma_check_port`.
     pub fn conflict(&self, other: &Self) -> Result<()> {
         let (ours, theirs) = (self.address, other.address);
         let apart = self.space != other.space

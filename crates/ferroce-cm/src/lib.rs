@@ -8,6 +8,9 @@
 //! The manager never touches a queue pair. It says what the attributes of one must be
 //! ([`Manager::qp_attributes`]), and the driver applies them.
 //!
+//! Functions such as `cm_rep_handler`, `cma_check_port` and `ucma_listen` are where Linux 6.12 has the
+//! same rule, in `drivers/infiniband/core`.
+//!
 //! Internal to ferroce, with no stable interface.
 #![forbid(unsafe_code)]
 

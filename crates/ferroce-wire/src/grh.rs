@@ -81,6 +81,7 @@ pub fn native_header(
 }
 
 /// Reads a global route header, unless it holds neither an IPv4 nor an IPv6 header.
+/// The two are told apart as in Linux's `ib_get_rdma_header_version`.
 pub fn parse_route_header(bytes: &[u8; 40]) -> Option<RouteHeader> {
     let ipv4 = &bytes[LENGTH - IPV4_LENGTH..];
     let may_be_ipv6 = bytes[0] >> 4 == 6;
@@ -104,7 +105,7 @@ pub fn parse_route_header(bytes: &[u8; 40]) -> Option<RouteHeader> {
     })
 }
 
-/// The UDP source port that Linux gives a flow.
+/// The UDP source port that Linux gives a flow: `rdma_flow_label_to_udp_sport`.
 pub const fn source_port(flow_label: u32) -> u16 {
     let label = flow_label & FLOW_LABEL_MASK;
     FIRST_SOURCE_PORT | (label & 0x3fff ^ label >> 14) as u16
@@ -115,7 +116,8 @@ pub const fn flow_label_of_source_port(port: u16) -> u32 {
     (port & !FIRST_SOURCE_PORT) as u32
 }
 
-/// The flow label that Linux derives for two queue pairs whose path has none.
+/// The flow label that Linux derives for two queue pairs whose path has none:
+/// `rdma_calc_flow_label`.
 pub const fn flow_label_of_queue_pairs(local: u32, remote: u32) -> u32 {
     let mut mixed = local as u64 * remote as u64;
     mixed ^= mixed >> 20;

@@ -1,7 +1,8 @@
 //! The invariant CRC (InfiniBand specification, annex A17.3.3).
 //!
 //! It is an ordinary CRC-32 over the IP header, the UDP header and the packet, with the fields that
-//! routers may change set to ones. It covers the IPv4 ID, which a UDP socket does not show.
+//! routers may change set to ones (Linux's `rxe_icrc_hdr`).
+//! It covers the IPv4 ID, which a UDP socket does not show.
 //!
 //! A CRC is linear: changing some bytes of a message changes the register by those bytes times a
 //! power of x. So the headers are summed once for a run of packets, each packet's ID is a table

@@ -83,6 +83,7 @@ impl Endpoints {
     }
 
     /// A request's private data: the program's SDP hello filled in, or its bytes after an IP header.
+    /// The IP header is that of Linux's `cma_format_hdr`.
     pub fn emit(&self, space: PortSpace, program_data: &[u8]) -> Result<Vec<u8>, HeaderError> {
         let (offsets, mut data) = if space == PortSpace::Sdp {
             check_sdp_hello(program_data)?;

@@ -36,6 +36,7 @@ impl Connections {
 }
 
 impl Connection {
+    /// As `cm_init_qp_init_attr`.
     fn initialise(&self, attributes: &mut QpAttributes) -> QpMask {
         attributes.access = Access::REMOTE_WRITE;
         if self.queue_pair.responder_resources > 0 {
@@ -46,6 +47,7 @@ impl Connection {
         QpMask::ACCESS_FLAGS | QpMask::PKEY_INDEX | QpMask::PORT
     }
 
+    /// As `cm_init_qp_rtr_attr`.
     fn ready_to_receive(&self, attributes: &mut QpAttributes) -> QpMask {
         let queue_pair = &self.queue_pair;
         attributes.path = queue_pair.primary.address;
@@ -67,6 +69,7 @@ impl Connection {
         mask
     }
 
+    /// As `cm_init_qp_rts_attr`.
     fn ready_to_send(&self, attributes: &mut QpAttributes) -> QpMask {
         let queue_pair = &self.queue_pair;
         attributes.send_psn = queue_pair.send_psn;

@@ -11,7 +11,7 @@ use super::{Connections, Notice, padded, transmit};
 use crate::{Environment, Offer, Recipient};
 
 impl Connections {
-    /// Sends a REP.
+    /// Sends a REP. As `cm_format_rep`.
     pub(crate) fn accept(
         &mut self,
         environment: &mut dyn Environment,
@@ -52,6 +52,7 @@ impl Connections {
         Ok(())
     }
 
+    /// As `cm_rep_handler`.
     pub(super) fn handle_reply(
         &mut self,
         environment: &mut dyn Environment,
@@ -104,6 +105,7 @@ impl Connections {
         Ok(())
     }
 
+    /// As `cm_dup_rep_handler`.
     fn handle_repeated_reply(
         &mut self,
         environment: &mut dyn Environment,
@@ -137,6 +139,7 @@ impl Connections {
         Ok(())
     }
 
+    /// As `cm_rtu_handler`.
     pub(super) fn handle_ready(&mut self, ready: &ReadyToUse) -> Result<()> {
         if self.find(ready.remote_id, ready.local_id)?.state == State::Established {
             return Ok(());
@@ -144,7 +147,7 @@ impl Connections {
         self.confirm(ready.remote_id)
     }
 
-    /// Takes an event of the queue pair.
+    /// Takes an event of the queue pair. Its errors are as in `cm_establish`.
     pub(crate) fn notify(&mut self, local_id: u32, event: AsyncEventKind) -> Result<()> {
         let connection = self.get(local_id);
         match event {

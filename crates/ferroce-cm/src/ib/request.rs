@@ -45,7 +45,7 @@ impl Proposal {
 }
 
 impl Connections {
-    /// Sends a REQ, and returns the new connection's ID.
+    /// Sends a REQ, and returns the new connection's ID. As `cma_connect_ib` and `cm_format_req`.
     pub(crate) fn connect(
         &mut self,
         environment: &mut dyn Environment,
@@ -145,7 +145,7 @@ impl Connections {
     }
 
     /// Deals with a REQ that repeats an earlier one, or whose queue pair is still connected.
-    /// Returns whether it is a new one instead.
+    /// Returns whether it is a new one instead. As `cm_match_req` and `cm_dup_req_handler`.
     pub(crate) fn screen_request(
         &mut self,
         environment: &mut dyn Environment,

@@ -31,6 +31,7 @@ impl Connections {
     }
 
     /// Whether a SIDR_REQ repeats one that the program has yet to answer.
+    /// `cm_sidr_req_handler` drops those too.
     pub(crate) fn is_open_lookup(&self, incoming: &Incoming<'_>, request: &SidrRequest) -> bool {
         self.open_lookups.contains(&(incoming.envelope.source, request.request_id))
     }

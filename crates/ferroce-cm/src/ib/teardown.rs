@@ -11,6 +11,7 @@ use crate::{Environment, Incoming, RemotePeer};
 
 impl Connections {
     /// Sends a REJ, or the SIDR_REP that refuses a lookup.
+    /// The states are those of `cm_send_rej_locked`.
     pub(crate) fn reject(
         &mut self,
         environment: &mut dyn Environment,
@@ -46,6 +47,7 @@ impl Connections {
         Ok(())
     }
 
+    /// As `cm_acquire_rejected_id` and `cm_rej_handler`.
     pub(super) fn handle_reject(
         &mut self,
         environment: &mut dyn Environment,
@@ -109,6 +111,7 @@ impl Connections {
         }
     }
 
+    /// As `cm_dreq_handler`: one for no connection is answered too.
     pub(super) fn handle_disconnect_request(
         &mut self,
         environment: &mut dyn Environment,
@@ -143,6 +146,7 @@ impl Connections {
         Ok(())
     }
 
+    /// As `cm_drep_handler`.
     pub(super) fn handle_disconnect_reply(
         &mut self,
         environment: &mut dyn Environment,
@@ -159,6 +163,7 @@ impl Connections {
     }
 
     /// Forgets a connection, after one last message if the peer is waiting for any.
+    /// As `cm_destroy_id`.
     pub(crate) fn destroy(&mut self, environment: &mut dyn Environment, local_id: u32) {
         let connection = self.get(local_id);
         match connection.state {

@@ -10,20 +10,23 @@ use super::{Connections, Notice};
 use crate::Environment;
 
 /// The exponent of the time that either side may take to answer: about 4 s.
+/// `CMA_CM_RESPONSE_TIMEOUT`.
 pub(super) const RESPONSE_TIMEOUT: u8 = 20;
-/// The exponent of the time that an MRA asks for: about 66 s.
+/// The exponent of the time that an MRA asks for: about 66 s. `CMA_CM_MRA_SETTING`.
 const SERVICE_TIMEOUT: u8 = 24;
+/// `CMA_MAX_CM_RETRIES`.
 pub(super) const MAX_RETRIES: u8 = 15;
 const MAX_EXPONENT: u8 = 31;
 /// How often a request waits for a listener to come back: 2, 4, ... 256 ms.
 const LISTENER_RETRIES: u8 = 8;
 
-/// The time that an exponent stands for, rounded to a power of two of milliseconds as Linux does.
+/// The time that an exponent stands for, rounded to a power of two of milliseconds, as in
+/// `cm_convert_to_ms`.
 pub(super) fn duration(exponent: u8) -> Duration {
     Duration::from_millis(1 << exponent.min(MAX_EXPONENT).saturating_sub(8))
 }
 
-/// The exponent that best covers a round trip and a device's delay together.
+/// The exponent that best covers a round trip and a device's delay together. As `cm_ack_timeout`.
 pub(super) fn ack_timeout(round_trip: u8, ack_delay: u8) -> u8 {
     let doubled = round_trip.abs_diff(ack_delay) <= 1;
     (round_trip.max(ack_delay) + u8::from(doubled)).min(MAX_EXPONENT)
@@ -52,6 +55,7 @@ impl Connections {
         }
     }
 
+    /// When the retries run out, as `cm_process_send_error`.
     fn expire(&mut self, environment: &mut dyn Environment, local_id: u32) {
         let connection = self.get(local_id);
         let Some(unanswered) = &mut connection.unanswered else {
@@ -190,6 +194,7 @@ impl Connections {
         connection.send(environment, receipt);
     }
 
+    /// As `cm_mra_handler`: only the first counts.
     pub(super) fn handle_receipt(
         &mut self,
         environment: &mut dyn Environment,
@@ -217,7 +222,7 @@ impl Connections {
         Ok(())
     }
 
-    /// Waits for the connection's packets to leave the network.
+    /// Waits for the connection's packets to leave the network. As `cm_enter_timewait`.
     pub(super) fn enter_timewait(&mut self, environment: &mut dyn Environment, local_id: u32) {
         self.close(local_id);
         self.enter(local_id, State::Timewait);

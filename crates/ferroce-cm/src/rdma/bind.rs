@@ -59,7 +59,7 @@ impl Manager {
         Ok(())
     }
 
-    /// Binds an id to an address that has been checked, and returns its port.
+    /// Binds an id to an address that has been checked, and returns its port. As `cma_use_port`.
     pub(super) fn take_port(
         &mut self,
         environment: &mut dyn Environment,
@@ -96,6 +96,8 @@ impl Manager {
     }
 
     /// Changes a setting.
+    /// When each may be set is as in `rdma_set_reuseaddr`, `rdma_set_afonly` and
+    /// `rdma_set_ack_timeout`.
     pub fn set_option(
         &mut self,
         environment: &mut dyn Environment,

@@ -119,6 +119,7 @@ impl Manager {
     /// Answers a request. The driver first takes a connected queue pair through INIT, RTR and RTS.
     ///
     /// A failure also rejects the connection. The REP repeats the requester's ECE vendor.
+    /// As `rdma_accept`.
     pub fn accept(
         &mut self,
         environment: &mut dyn Environment,
@@ -157,7 +158,7 @@ impl Manager {
         _ = self.connections.reject(environment, connection, RejectReason::CONSUMER, &[]);
     }
 
-    /// Refuses a request or response. `reason` is 28, 35, or 0 for 28.
+    /// Refuses a request or response. `reason` is 28, 35, or 0 for 28. As `ucma_reject`.
     pub fn reject(
         &mut self,
         environment: &mut dyn Environment,
@@ -175,6 +176,7 @@ impl Manager {
     }
 
     /// Sends a DREQ, or the DREP that is owed. The driver puts the queue pair in error.
+    /// As `rdma_disconnect`.
     pub fn disconnect(&mut self, environment: &mut dyn Environment, id: Id) -> Result<()> {
         let endpoint = self.endpoints.live(id)?;
         // Linux does nothing, successfully, for a listener that has a device.

@@ -55,6 +55,7 @@ impl Listeners {
 
 impl Manager {
     /// Starts to take requests. An idle id is bound to 0.0.0.0 and an ephemeral port.
+    /// As `rdma_listen`, with the backlog of `ucma_listen`.
     pub fn listen(
         &mut self,
         environment: &mut dyn Environment,

@@ -16,7 +16,7 @@ const HOP_LIMIT: u8 = 64;
 
 impl Manager {
     /// Joins a multicast group. An event with `token` follows; the driver attaches the queue pair.
-    /// No two of an id's groups may have the same token.
+    /// No two of an id's groups may have the same token. On RoCE, as `cma_iboe_join_multicast`.
     pub fn join(
         &mut self,
         environment: &mut dyn Environment,

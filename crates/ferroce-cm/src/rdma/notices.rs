@@ -25,6 +25,7 @@ impl Manager {
         }
     }
 
+    /// As `cma_ib_handler`.
     fn event_for(
         &mut self,
         environment: &mut dyn Environment,
@@ -88,6 +89,7 @@ fn check_reply(space: PortSpace, vendor_id: u32, ece: Ece, private_data: &[u8]) 
     Ok(())
 }
 
+/// As `cma_sidr_rep_handler` and `cma_set_qkey`.
 fn lookup_event(
     id: Id,
     endpoint: &mut Endpoint,

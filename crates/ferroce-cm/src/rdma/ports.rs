@@ -64,6 +64,7 @@ impl Ports {
     }
 
     /// Takes an unused port, or when there is none, one that no id uses for `destination`.
+    /// Ports are shared as in `cma_port_is_unique`.
     pub(super) fn lease_ephemeral(
         &mut self,
         environment: &mut dyn Environment,

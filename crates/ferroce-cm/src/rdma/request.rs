@@ -233,6 +233,7 @@ impl Manager {
             .filter(|(_, listener)| listener.interface.is_none_or(|own| own == arrival.interface))
     }
 
+    /// As `cma_match_private_data` and `cma_ib_check_req_qp_type`.
     fn find_listener<'a>(
         &self,
         arrival: &Arrival,

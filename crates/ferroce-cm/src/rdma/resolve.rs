@@ -18,6 +18,7 @@ use super::{Id, Manager};
 use crate::{Environment, Event};
 
 /// The exponent of a packet's longest life on RoCE: about a quarter of a second.
+/// `CMA_IBOE_PACKET_LIFETIME`.
 const PACKET_LIFETIME: u8 = 16;
 const FLOW_LABEL_MASK: u32 = 0xf_ffff;
 
@@ -101,7 +102,7 @@ impl Manager {
         self.emit(Event::new(id, EventKind::AddressResolved));
     }
 
-    /// Finds the path. An event follows.
+    /// Finds the path. An event follows. On RoCE, as `cma_resolve_iboe_route`.
     pub fn resolve_route(
         &mut self,
         environment: &mut dyn Environment,
@@ -187,7 +188,7 @@ fn with_address(wildcard: SocketAddr, address: IpAddr, interface: u32) -> Socket
     filled
 }
 
-/// The source's own label, or one made from the ports as Linux makes it.
+/// The source's own label, or one made from the ports. As `cma_get_roce_udp_flow_label`.
 fn flow_label(source: SocketAddr, destination: SocketAddr) -> u32 {
     match source {
         SocketAddr::V6(source) if source.flowinfo() & FLOW_LABEL_MASK != 0 => {

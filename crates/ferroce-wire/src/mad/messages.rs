@@ -1,4 +1,5 @@
-//! The connection manager's messages (InfiniBand volume 1, 12.6 to 12.11).
+//! The connection manager's messages (InfiniBand volume 1, 12.6 to 12.11). Linux has the same
+//! layouts, by table, in `include/rdma/ibta_vol1_c12.h`.
 //!
 //! "Local" is the sender's side. Times are exponents, in units of 4.096 µs.
 
@@ -34,7 +35,7 @@ layout! {
         ack_timeout: u8 = [43, 0, 5],
     }
 
-    /// REQ: asks for a connection.
+    /// REQ: asks for a connection. Table 106.
     pub struct Request {
         /// The sender's communication ID.
         local_id: u32 = [0, 0, 32],
@@ -90,7 +91,7 @@ layout! {
         private_data: [u8; 92] = [140, 0, 92 * 8],
     }
 
-    /// MRA: a message has arrived, and its answer will take longer.
+    /// MRA: a message has arrived, and its answer will take longer. Table 107.
     pub struct Receipt {
         /// The sender's communication ID.
         local_id: u32 = [0, 0, 32],
@@ -104,7 +105,7 @@ layout! {
         private_data: [u8; 222] = [10, 0, 222 * 8],
     }
 
-    /// REJ: refuses or withdraws a connection.
+    /// REJ: refuses or withdraws a connection. Table 108.
     pub struct Reject {
         /// The sender's communication ID, or 0.
         local_id: u32 = [0, 0, 32],
@@ -122,7 +123,7 @@ layout! {
         private_data: [u8; 148] = [84, 0, 148 * 8],
     }
 
-    /// REP: accepts a connection.
+    /// REP: accepts a connection. Table 110.
     pub struct Reply {
         /// The sender's communication ID.
         local_id: u32 = [0, 0, 32],
@@ -162,7 +163,7 @@ layout! {
         private_data: [u8; 196] = [36, 0, 196 * 8],
     }
 
-    /// RTU: ends the handshake.
+    /// RTU: ends the handshake. Table 111.
     pub struct ReadyToUse {
         /// The sender's communication ID.
         local_id: u32 = [0, 0, 32],
@@ -172,7 +173,7 @@ layout! {
         private_data: [u8; 224] = [8, 0, 224 * 8],
     }
 
-    /// DREQ: ends a connection.
+    /// DREQ: ends a connection. Table 112.
     pub struct DisconnectRequest {
         /// The sender's communication ID.
         local_id: u32 = [0, 0, 32],
@@ -184,7 +185,7 @@ layout! {
         private_data: [u8; 220] = [12, 0, 220 * 8],
     }
 
-    /// DREP: answers a DREQ.
+    /// DREP: answers a DREQ. Table 113.
     pub struct DisconnectReply {
         /// The sender's communication ID.
         local_id: u32 = [0, 0, 32],
@@ -194,7 +195,7 @@ layout! {
         private_data: [u8; 224] = [8, 0, 224 * 8],
     }
 
-    /// SIDR_REQ: asks where a datagram service is.
+    /// SIDR_REQ: asks where a datagram service is. Table 119.
     pub struct SidrRequest {
         /// The sender's name for this request.
         request_id: u32 = [0, 0, 32],
@@ -206,7 +207,7 @@ layout! {
         private_data: [u8; 216] = [16, 0, 216 * 8],
     }
 
-    /// SIDR_REP: says where a datagram service is.
+    /// SIDR_REP: says where a datagram service is. Table 120.
     pub struct SidrReply {
         /// The request that it answers.
         request_id: u32 = [0, 0, 32],
