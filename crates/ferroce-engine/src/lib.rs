@@ -46,6 +46,7 @@ pub use events::{AsyncEvent, EventSource, Unacknowledged};
 pub use ferroce_transport::{
     Binding, BriefGuard, BriefLock, SendData, SendOperation, Target, WindowKind,
 };
+use ferroce_types::sync::{lock, read, write};
 pub use instruments::{ConnectionStatus, Faults, Injection, QueuePairStatus, Recorder};
 pub use memory::{MemoryRegion, MemoryWindow};
 pub use offer::Offer;
@@ -55,20 +56,3 @@ pub use platform::{
 pub use queue_pair::{QueuePair, QueuePairSetup, ReceiveBatch, SendBatch, SendRequest};
 pub use shared_queue::{SharedQueue, SharedQueueAttributes};
 pub use xrc::XrcDomain;
-
-/// Takes a lock even if a thread panicked under it, so that the program can still clean up.
-#[inline]
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// Takes a lock for reading, as [`lock`] does.
-#[inline]
-fn read<T>(lock: &std::sync::RwLock<T>) -> std::sync::RwLockReadGuard<'_, T> {
-    lock.read().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// Takes a lock for writing, as [`lock`] does.
-fn write<T>(lock: &std::sync::RwLock<T>) -> std::sync::RwLockWriteGuard<'_, T> {
-    lock.write().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

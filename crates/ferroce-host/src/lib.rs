@@ -23,6 +23,7 @@ mod signal;
 mod testing;
 pub mod udp;
 
+use ferroce_types::sync::lock;
 pub use host::{Claim, Host};
 pub use link::{HostLink, HostOutlet};
 pub use link_layer::{offer_from_env, offered_interfaces, read_subnet, subnet_from_env};
@@ -32,9 +33,3 @@ pub use logging::{init_logging, is_own_log};
 pub use region::Region;
 pub use registry::{Layer, before_goodbye, engine, engine_on};
 pub use signal::EventSignal;
-
-/// Takes a lock even if a thread panicked under it, so that the program can still clean up.
-#[inline]
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -18,13 +18,10 @@ mod wire;
 mod world;
 
 pub use endpoint::{Endpoint, QKEY, Registered, Tuning};
+use ferroce_types::sync::lock;
 pub use local::RingShape;
 pub use memory::Buffer;
 pub use platform::Sim;
 pub use random::Random;
 pub use simulation::{Process, Simulation};
 pub use wire::Weather;
-
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

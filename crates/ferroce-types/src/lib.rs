@@ -12,6 +12,7 @@ pub mod limits;
 mod network;
 mod numbered;
 mod queue_pair;
+pub mod sync;
 mod time;
 mod work;
 

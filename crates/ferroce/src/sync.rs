@@ -3,18 +3,12 @@
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+pub use ferroce_types::sync::lock;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::{Error, ErrorKind, Result};
-
-/// No code of the caller's runs under our locks, so poison carries no news.
-#[inline]
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// When a wait gives up.
 #[derive(Clone, Copy)]

@@ -14,8 +14,8 @@ pub mod sockaddr;
 mod waits;
 
 use std::io;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use ferroce_types::sync::lock;
 use ferroce_types::{Error, Result};
 
 /// The object that a verbs function made, or the error that it left in `errno`.
@@ -25,8 +25,4 @@ fn made<T>(what: &str, object: *mut T) -> Result<*mut T> {
         return Err(Error::system(format_args!("cannot make the {what}"), error));
     }
     Ok(object)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

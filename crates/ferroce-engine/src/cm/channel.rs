@@ -69,12 +69,7 @@ impl<P: Platform> Channel<P> {
     }
 
     /// Waits for the next event, whatever the descriptor's mode. `None` if `timeout` passes first.
-    pub fn next_timeout(&self, timeout: Option<Duration>) -> Result<Option<Event<P>>> {
-        self.next_with(timeout, |_| ())
-    }
-
-    /// Like [`next_timeout`](Self::next_timeout), and calls `prepare` with the event's id before
-    /// acting on the event.
+    /// Calls `prepare` with the event's id before acting on the event.
     pub fn next_with(
         &self,
         timeout: Option<Duration>,

@@ -20,12 +20,11 @@ mod session;
 mod settings;
 mod wait;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use connection::Connection;
 pub use datagram::{Datagram, Received};
 pub(crate) use error::failure;
 pub use error::{Error, Result};
+pub use ferroce_types::sync::lock;
 pub use listener::Listener;
 pub use port::Port;
 pub use session::Reading;
@@ -33,9 +32,3 @@ pub use settings::Settings;
 pub use wait::{Deadline, Readiness, Sleeper, Step, Waiters, Watch, block_on, step};
 
 pub use crate::protocol::datagram::MOST_PAYLOAD;
-
-/// Takes a lock even if a thread panicked under it, so that the program can still close.
-#[inline]
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -7,7 +7,6 @@ use super::{first_device, on_one_host_and_two};
 const TOOLS: &str = "/var/cache/ferroce/conda/bin";
 
 #[test]
-#[ignore = "needs micromamba; scripts/test includes it where that is installed"]
 fn tools_built_against_rdma_core_65_run() {
     on_one_host_and_two(|server, client| {
         let device = first_device(server);
