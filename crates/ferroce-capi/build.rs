@@ -20,7 +20,16 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(&stand_in, script)?;
     fs::set_permissions(&stand_in, fs::Permissions::from_mode(0o755))?;
 
-    let exports = fs::canonicalize("link/exports.map")?;
+    let exports = out.join("exports.map");
+    // The version that programs ask `munmap` and the like for. It must be the object's first, or a
+    // reference with no version would pass over those stand-ins as `dlsym` does.
+    let version = match env::var("CARGO_CFG_TARGET_ARCH")?.as_str() {
+        "x86_64" => "GLIBC_2.2.5",
+        "riscv64" => "GLIBC_2.27",
+        _ => "GLIBC_2.17",
+    };
+    println!("cargo::rustc-env=FIRST_LIBC_VERSION={version}");
+    fs::write(&exports, format!("{version} {{}};\n{}", fs::read_to_string("link/exports.map")?))?;
     for argument in [
         &format!("-B{}", out.display()),
         "-fuse-ld=bfd",
@@ -36,6 +45,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         "-Wl,-Bsymbolic-functions",
     ] {
         println!("cargo::rustc-link-arg-cdylib={argument}");
+    }
+    // See src/process/imports.rs.
+    for name in
+        "memcpy memmove memset memcmp bcmp process_vm_readv write writev clock_nanosleep".split(' ')
+    {
+        println!("cargo::rustc-link-arg-cdylib=-Wl,--wrap={name}");
     }
     Ok(())
 }

@@ -5,9 +5,10 @@ use std::any::type_name;
 use std::ffi::c_int;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
-use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ferroce_host::instruments::failures;
+use ferroce_host::shield::Shield;
 use ferroce_types::{Errno, Error, Result, error};
 
 /// Returns the pointer, or null with `errno` set.
@@ -43,29 +44,53 @@ pub fn void(body: impl FnOnce() -> Result<()>) {
 /// For functions with a convention of their own. A failure is logged and left in `errno`.
 #[inline(always)]
 pub fn run<T>(body: impl FnOnce() -> Result<T>) -> Result<T, Errno> {
-    static PREPARED: Once = Once::new();
+    if !is_prepared() {
+        prepare();
+    }
+    let _shield = Shield::raise();
     let _uncancellable = Uncancellable::begin();
-    PREPARED.call_once(prepare);
-    fast(body)
+    guarded(body)
 }
 
-/// As [`run`], for the data path: it comes after other calls, and reaches no cancellation point.
+/// As [`run`], for the data path: it comes after other calls, and holds cancellation off only
+/// where it reaches a cancellation point.
 #[inline(always)]
-pub fn fast<T, F: FnOnce() -> Result<T>>(body: F) -> Result<T, Errno> {
+pub fn fast<T>(body: impl FnOnce() -> Result<T>) -> Result<T, Errno> {
+    let _shield = Shield::raise();
+    guarded(body)
+}
+
+#[inline(always)]
+fn guarded<T, F: FnOnce() -> Result<T>>(body: F) -> Result<T, Errno> {
     if failures::are_planned() {
         count_call(type_name::<F>())?;
     }
-    match panic::catch_unwind(AssertUnwindSafe(body)) {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(body));
+    ferroce_host::exit::hold_back();
+    match outcome {
         Ok(Ok(value)) => Ok(value),
         Ok(Err(error)) => Err(report(type_name::<F>(), &error)),
-        Err(_) => Err(report(type_name::<F>(), &error!(EIO, "a bug in ferroce ended the call"))),
+        Err(_) => Err(recover(type_name::<F>())),
     }
+}
+
+#[cold]
+fn recover(closure: &str) -> Errno {
+    ferroce_host::reset_devices();
+    report(closure, &error!(EIO, "a bug in ferroce ended the call"))
 }
 
 /// As [`code`], for the data path.
 #[inline(always)]
 pub fn fast_code(body: impl FnOnce() -> Result<()>) -> c_int {
     fast(body).map_or_else(|errno| errno.0, |()| 0)
+}
+
+/// Runs `work` with `pthread_cancel` held off.
+#[inline(never)]
+pub fn uncancellably<T>(work: impl FnOnce() -> T) -> T {
+    let _uncancellable = Uncancellable::begin();
+    work()
 }
 
 /// Holds `pthread_cancel` off, which would end the process if it struck under `catch_unwind`.
@@ -90,12 +115,25 @@ impl Drop for Uncancellable {
     }
 }
 
+/// Not a `Once`, which a fork could leave locked. Threads that race here both do the work.
+static PREPARED: AtomicBool = AtomicBool::new(false);
+
+/// Whether the program has made an RDMA call.
+#[inline(always)]
+pub fn is_prepared() -> bool {
+    PREPARED.load(Ordering::Acquire)
+}
+
+#[cold]
 fn prepare() {
+    let _uncancellable = Uncancellable::begin();
+    crate::process::prepare();
     ferroce_host::init_logging();
     failures::plan_from_env();
     // The library has its own copy of std, so a Rust program's hook is not touched.
     #[cfg(not(test))]
     panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+    PREPARED.store(true, Ordering::Release);
 }
 
 /// Fails the calls that `--fail` names.

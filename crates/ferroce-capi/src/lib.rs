@@ -14,6 +14,7 @@ use ferroce_abi as abi;
 
 mod call;
 mod private;
+mod process;
 mod rdmacm;
 mod rsocket;
 mod sysfs;

@@ -96,6 +96,7 @@ impl<P: Platform> Context<P> {
                  ibv_ack_async_event"
             ));
         }
-        source.unacknowledged.wait(format_args!("destroying a {what}"));
+        let wait = || source.unacknowledged.wait(format_args!("destroying a {what}"));
+        self.engine.platform().idle(wait);
     }
 }

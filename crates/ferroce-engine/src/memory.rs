@@ -127,6 +127,15 @@ impl<P: Platform> MemoryRegion<P> {
         self.access
     }
 
+    /// Waits for the accesses that are under way, and takes back what is lent from it.
+    pub fn await_accesses(&self) {
+        let engine = self.domain().engine();
+        let users = engine.keys.users(self.key()).into_iter();
+        users
+            .filter_map(|number| engine.queue_pair(number))
+            .for_each(|qp| qp.forget_key(self.key()));
+    }
+
     /// Deregisters it, unless a window is bound to it. Once this returns, nothing touches it.
     pub fn destroy(&self) -> Result<()> {
         self.key.remove()

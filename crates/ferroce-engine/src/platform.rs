@@ -32,6 +32,10 @@ pub trait Platform: Sized + Send + Sync + 'static {
     fn signal(&self) -> Result<Self::Signal>;
     /// Whether this is a forked child's copy, whose locks and descriptors must not be touched.
     fn is_inherited(&self) -> bool;
+    /// Runs a wait for the program, which may be long. Its signal handlers can run meanwhile.
+    fn idle<T>(&self, wait: impl FnOnce() -> T) -> T {
+        wait()
+    }
 
     /// Takes `name` for this process, unless some process of the host has it.
     fn claim(&self, name: &str) -> Result<Option<Self::Claim>>;

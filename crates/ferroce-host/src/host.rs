@@ -8,7 +8,7 @@ use ferroce_subnet::Subnet;
 use ferroce_types::{Instant, Result, Route};
 use rustix::time::ClockId;
 
-use crate::descriptor::fork_generation;
+use crate::fork::Birth;
 use crate::instruments::{Console, Prepared};
 use crate::link_layer::offer_from_env;
 use crate::local::LocalLink;
@@ -21,7 +21,7 @@ use crate::{EventSignal, HostLink, Region, directory, lock};
 
 /// The engine's platform on Linux.
 pub struct Host {
-    generation: u32,
+    birth: Birth,
     engine: OnceLock<&'static Arc<Engine<Host>>>,
     pub(crate) progress: Progress,
     pub(crate) wire: OnceLock<Arc<Wire>>,
@@ -64,7 +64,7 @@ impl Host {
         let host = Self {
             progress: Progress::new(network.monitor(), &console, instruments.capture_identity())?,
             console,
-            generation: fork_generation(),
+            birth: Birth::now(),
             engine: OnceLock::new(),
             wire: OnceLock::new(),
             network,
@@ -106,6 +106,13 @@ impl Host {
             Ok(None) => {}
             Err(error) => tracing::error!("the devices may be out of date: {error}"),
         }
+    }
+
+    /// Removes the devices, and makes them anew.
+    pub(crate) fn reset(&self) {
+        let _only_thread = lock(&self.following_network);
+        self.engine().set_interfaces(Vec::new());
+        self.engine().set_interfaces(self.network.interfaces().unwrap_or_default());
     }
 
     fn opened_wire(&self) -> Result<&Arc<Wire>> {
@@ -150,7 +157,7 @@ impl Platform for Host {
 
     #[inline]
     fn is_inherited(&self) -> bool {
-        self.generation != fork_generation()
+        self.birth.is_inherited()
     }
 
     fn claim(&self, name: &str) -> Result<Option<Claim>> {
@@ -217,6 +224,11 @@ impl Platform for Host {
     #[inline]
     fn progress(&self, polling: bool) -> Poller {
         self.poll(polling)
+    }
+
+    fn idle<T>(&self, wait: impl FnOnce() -> T) -> T {
+        let _open_to_signals = crate::shield::Shield::lower();
+        wait()
     }
 
     fn expect_sleep(&self) {

@@ -4,6 +4,7 @@
 
 pub mod descriptor;
 pub mod directory;
+pub mod exit;
 pub mod fork;
 mod host;
 pub mod instruments;
@@ -11,18 +12,19 @@ mod link;
 mod link_layer;
 mod local;
 mod logging;
-mod mapping;
+pub mod memory;
 pub mod namespace;
 pub mod netlink;
 mod progress;
 mod random;
-mod region;
 mod registry;
+pub mod shield;
 mod signal;
 #[cfg(test)]
 mod testing;
 pub mod udp;
 
+pub use exit::{Layer, before_goodbye};
 use ferroce_types::sync::lock;
 pub use host::{Claim, Host};
 pub use link::{HostLink, HostOutlet};
@@ -30,6 +32,6 @@ pub use link_layer::{offer_from_env, offered_interfaces, read_subnet, subnet_fro
 #[cfg(fuzzing)]
 pub use local::fuzz::ring as fuzz_ring;
 pub use logging::{init_logging, is_own_log};
-pub use region::Region;
-pub use registry::{Layer, before_goodbye, engine, engine_on};
+pub use memory::Region;
+pub use registry::{engine, engine_on, reset_devices};
 pub use signal::EventSignal;

@@ -1,7 +1,7 @@
 //! The process's engines, one for each network namespace that it has used.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use ferroce_engine::{Engine, Platform};
@@ -9,15 +9,24 @@ use ferroce_subnet::Subnet;
 use ferroce_types::{Result, ensure};
 use rustix::thread::CapabilitySet;
 
-use crate::descriptor::fork_generation;
+use crate::fork::PerProcess;
 use crate::namespace::Namespace;
 use crate::{Host, init_logging, lock, subnet_from_env};
 
-type Engines = Mutex<Vec<&'static Arc<Engine<Host>>>>;
+static ENGINES: PerProcess<Engines> = PerProcess::new();
 
-/// A forked child takes the next list, since a thread of its parent may have held this one's lock.
-static ENGINES: [Engines; 64] = [const { Mutex::new(Vec::new()) }; 64];
-static ANY_STARTED: AtomicBool = AtomicBool::new(false);
+#[derive(Default)]
+struct Engines {
+    first: Link,
+    /// Held while one is looked for and started.
+    starting: Mutex<()>,
+}
+
+/// A list that only grows.
+#[derive(Default)]
+struct Link {
+    entry: OnceLock<(&'static Arc<Engine<Host>>, Box<Link>)>,
+}
 
 thread_local! {
     /// The engine of a thread that can never change its namespace.
@@ -50,20 +59,17 @@ fn find_or_start(subnet: impl FnOnce() -> Result<Option<Subnet>>) -> Result<Arc<
 fn look_up(subnet: impl FnOnce() -> Result<Option<Subnet>>) -> Result<&'static Arc<Engine<Host>>> {
     init_logging();
     let namespace = Namespace::current_id()?;
-    let mut engines = lock(engines());
-    let known = engines.iter().copied().find(|engine| {
-        !engine.platform().is_inherited() && engine.platform().namespace().id() == namespace
-    });
+    let starting = lock(&ENGINES.get_or_init(Engines::default).starting);
+    let known = started().find(|engine| engine.platform().namespace().id() == namespace);
     let engine = match known {
         Some(engine) => engine,
         None => {
             let engine = Host::start(subnet()?)?;
-            engines.push(engine);
-            ANY_STARTED.store(true, Ordering::Release);
+            links().last().inspect(|last| _ = last.entry.set((engine, Box::default())));
             engine
         }
     };
-    drop(engines);
+    drop(starting);
     // Only a new user namespace could grant the right, and a process with threads gets none.
     let sets = rustix::thread::capabilities(None);
     if sets.is_ok_and(|sets| !sets.permitted.contains(CapabilitySet::SYS_ADMIN)) {
@@ -72,41 +78,26 @@ fn look_up(subnet: impl FnOnce() -> Result<Option<Subnet>>) -> Result<&'static A
     Ok(engine)
 }
 
-fn engines() -> &'static Engines {
-    &ENGINES[fork_generation() as usize % ENGINES.len()]
+/// Whether this process has an engine.
+pub(crate) fn any_started() -> bool {
+    started().next().is_some()
 }
 
-/// What the layers above have to do at exit, while their connections still stand.
-static BEFORE_GOODBYE: [OnceLock<fn()>; 2] = [const { OnceLock::new() }; _];
-
-/// A layer that holds data for the program.
-#[derive(Clone, Copy, Debug)]
-pub enum Layer {
-    /// Streams.
-    Sockets,
-    /// Connections of the Rust API.
-    Messages,
+/// This process's engines. It takes no lock, since `exit` may come at any time.
+pub(crate) fn started() -> impl Iterator<Item = &'static Arc<Engine<Host>>> {
+    links().filter_map(|link| Some(link.entry.get()?.0))
 }
 
-/// Has `finish` run at exit: after the program's own handlers, and before connections are ended.
-/// It must bound its waits. A forked child runs it too.
-pub fn before_goodbye(layer: Layer, finish: fn()) {
-    let _ = BEFORE_GOODBYE[layer as usize].set(finish);
+fn links() -> impl Iterator<Item = &'static Link> {
+    let first = ENGINES.get().map(|engines| &engines.first);
+    std::iter::successors(first, |link| Some(&*link.entry.get()?.1))
 }
 
-/// Runs after the program's own exit handlers, which may still use their connections.
-#[used]
-// SAFETY: the section holds pointers to functions that take no arguments.
-#[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = {
-    extern "C" fn say_goodbye() {
-        BEFORE_GOODBYE.iter().filter_map(OnceLock::get).for_each(|finish| finish());
-        if ANY_STARTED.load(Ordering::Acquire)
-            && let Ok(engines) = engines().try_lock()
-        {
-            let hosts = engines.iter().map(|engine| engine.platform());
-            hosts.filter(|host| !host.is_inherited()).for_each(Host::say_goodbye);
-        }
+/// After a panic, which may have left any object half changed. As when an adapter is reset after a
+/// fatal error, each device goes away with all that is on it, and comes back new.
+pub fn reset_devices() {
+    tracing::error!("after a bug in ferroce, its devices are reset");
+    for engine in started() {
+        let _ = std::panic::catch_unwind(AssertUnwindSafe(|| engine.platform().reset()));
     }
-    say_goodbye
-};
+}

@@ -25,6 +25,17 @@ impl EventSignal {
         .map_err(|error| Error::system("making an event descriptor", error))
     }
 
+    /// Has a forked child find a signal of its own under the same number.
+    pub fn renew_in_children(&self) {
+        self.0.renew_in_children();
+    }
+
+    /// Becomes one with a signal that was [renewed](Self::renew_in_children).
+    pub fn take_over(&self, renewed: &Self) -> Result<()> {
+        crate::descriptor::replace(self.as_fd(), renewed.as_fd())
+            .map_err(|error| Error::system("taking over an event descriptor", error))
+    }
+
     fn poll(&self, timeout: Option<Duration>) -> rustix::io::Result<usize> {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         rustix::event::poll(&mut [PollFd::new(&self.0, PollFlags::IN)], timeout.as_ref())

@@ -168,6 +168,14 @@ impl<M: Memory> KeyTable<M> {
         }
     }
 
+    /// The queue pairs that may be using the region that has `key`.
+    pub fn users(&self, key: u32) -> Vec<u32> {
+        match self.slots.read().unwrap_or_else(PoisonError::into_inner).get(&(key >> 8)) {
+            Some(Slot::Region(grant)) => grant.users(),
+            _ => Vec::new(),
+        }
+    }
+
     /// The grant of `key`, which the queue pair `qp` may then cache.
     pub(crate) fn look_up(&self, key: u32, qp: u32) -> Option<Arc<Grant<M>>> {
         let slots = self.slots.read().unwrap_or_else(PoisonError::into_inner);

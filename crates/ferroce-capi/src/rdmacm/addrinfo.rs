@@ -99,6 +99,7 @@ unsafe fn resolve(
     let mut found = ptr::null_mut();
     // SAFETY: the arguments are valid. A success leaves at least one entry, which is freed once.
     let (address, kind) = unsafe {
+        let _open_to_signals = ferroce_host::shield::Shield::lower();
         let code = libc::getaddrinfo(node, service, hints, &raw mut found);
         if code != 0 {
             let cause = CStr::from_ptr(libc::gai_strerror(code)).to_string_lossy();

@@ -3,11 +3,11 @@
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ferroce_engine::{Device, Engine};
 use ferroce_host::Host;
+use ferroce_host::fork::PerProcess;
 use ferroce_types::{Result, ensure};
 
 use super::{lock, made};
@@ -15,36 +15,20 @@ use crate::abi::{ibv_context, ibv_pd, ibv_xrcd, ibv_xrcd_init_attr};
 use crate::{call, verbs};
 
 /// The process's shared contexts. Each stays open until its device is gone and nothing uses it.
-struct Registry {
-    /// Tells whether this is a forked child's copy, whose lock may be taken for ever.
-    witness: Arc<Engine<Host>>,
-    open: Mutex<Vec<Arc<SharedDevice>>>,
-}
-
-impl Registry {
-    fn get(engine: &Arc<Engine<Host>>) -> &'static Self {
-        static CURRENT: AtomicPtr<Registry> = AtomicPtr::new(ptr::null_mut());
-        loop {
-            let known = CURRENT.load(Ordering::Acquire);
-            // SAFETY: no registry is ever freed.
-            if let Some(registry) = unsafe { known.as_ref() }
-                && registry.witness.check_process().is_ok()
-            {
-                return registry;
-            }
-            let new =
-                Box::leak(Box::new(Self { witness: Arc::clone(engine), open: Mutex::default() }));
-            let _ = CURRENT.compare_exchange(known, new, Ordering::AcqRel, Ordering::Acquire);
-        }
-    }
+fn registry() -> &'static Mutex<Vec<Arc<SharedDevice>>> {
+    static OPEN: PerProcess<Mutex<Vec<Arc<SharedDevice>>>> = PerProcess::new();
+    // A child's ids get the contexts that it inherited, since its protection domains are on them.
+    OPEN.get_or_init(|| {
+        let inherited = OPEN.latest().and_then(|parents| parents.try_lock().ok());
+        inherited.map_or_else(Vec::new, |inherited| inherited.clone()).into()
+    })
 }
 
 pub struct SharedDevice {
-    device: Arc<Device>,
     pub context: *mut ibv_context,
     /// For the queues of programs that name no protection domain.
     pub domain: *mut ibv_pd,
-    xrc_domain: Mutex<*mut ibv_xrcd>,
+    xrc_domain: PerProcess<Mutex<*mut ibv_xrcd>>,
 }
 
 // SAFETY: verbs objects may be used from any thread.
@@ -55,16 +39,17 @@ unsafe impl Sync for SharedDevice {}
 impl SharedDevice {
     pub fn get(engine: &Arc<Engine<Host>>, device: &Arc<Device>) -> Result<Arc<Self>> {
         engine.check_process()?;
-        let mut open = lock(&Registry::get(engine).open);
-        if let Some(shared) = open.iter().find(|shared| Arc::ptr_eq(&shared.device, device)) {
+        let mut open = lock(registry());
+        if let Some(shared) =
+            open.iter().find(|shared| shared.device().is_some_and(|its| Arc::ptr_eq(&its, device)))
+        {
             return Ok(Arc::clone(shared));
         }
-        open.retain(|shared| !shared.device.is_removed());
+        open.retain(|shared| shared.device().is_some_and(|its| !its.is_removed()));
         let mut shared = Self {
-            device: Arc::clone(device),
             context: verbs::open(engine, device)?,
             domain: ptr::null_mut(),
-            xrc_domain: Mutex::new(ptr::null_mut()),
+            xrc_domain: PerProcess::new(),
         };
         // SAFETY: the context is open.
         shared.domain = made("protection domain", unsafe { verbs::ibv_alloc_pd(shared.context) })?;
@@ -75,10 +60,15 @@ impl SharedDevice {
         Ok(shared)
     }
 
+    fn device(&self) -> Option<Arc<Device>> {
+        // SAFETY: the context is open.
+        unsafe { verbs::device_of(self.context) }
+    }
+
     /// The XRC domain for programs that name none.
     pub fn xrc_domain(&self) -> Result<*mut ibv_xrcd> {
         const FD_AND_FLAGS: u32 = 0b11;
-        let mut domain = lock(&self.xrc_domain);
+        let mut domain = lock(self.xrc_domain.get_or_init(Mutex::default));
         if domain.is_null() {
             let attr =
                 ibv_xrcd_init_attr { comp_mask: FD_AND_FLAGS, fd: -1, oflags: libc::O_CREAT };
@@ -91,7 +81,7 @@ impl SharedDevice {
 
 impl Drop for SharedDevice {
     fn drop(&mut self) {
-        let xrc_domain = *lock(&self.xrc_domain);
+        let xrc_domain = self.xrc_domain.get().map_or(ptr::null_mut(), |own| *lock(own));
         // SAFETY: these objects are ours, and no id or list of devices refers to them.
         unsafe {
             if !xrc_domain.is_null() {

@@ -20,7 +20,7 @@ pub type Ah = Object<ibv_ah, Arc<AddressHandle<Host>>>;
 
 fn create(pd: &Pd, vector: &AddressVector) -> Result<*mut Ah> {
     let public = ibv_ah { context: pd.context, pd: pd.public(), handle: 0 };
-    Ok(Ah::publish(public, pd.domain.create_address_handle(vector)?))
+    Ok(Ah::publish(public, pd.domain()?.create_address_handle(vector)?))
 }
 
 #[unsafe(no_mangle)]
@@ -89,7 +89,7 @@ extern "C" fn ibv_create_ah_from_wc(
 ) -> *mut Ah {
     call::pointer(|| {
         let pd = pd.required("pd")?;
-        let context = pd.domain.context();
+        let context = pd.domain()?.context();
         context.check_usable()?;
         create(pd, &reply(context.device(), port, wc.required("wc")?, header)?)
     })

@@ -29,7 +29,7 @@ pub struct Completions {
 pub extern "C" fn ibv_create_comp_channel(context: Option<&Context>) -> *mut Channel {
     call::pointer(|| {
         let context = context.required("context")?;
-        let channel = context.context.create_channel()?;
+        let channel = context.context()?.create_channel()?;
         let fd = channel.events().signal().as_fd().as_raw_fd();
         Ok(Channel::publish(ibv_comp_channel { context: context.public(), fd, refcnt: 0 }, channel))
     })
@@ -53,7 +53,7 @@ pub fn create(
 ) -> Result<*mut Cq> {
     ensure!(vector < context.completion_vectors, EINVAL, "there is no completion vector {vector}");
     let setup = CompletionQueueSetup { channel: channel.map(|channel| &**channel), ..*setup };
-    let queue = context.context.create_completion_queue(&setup)?;
+    let queue = context.context()?.create_completion_queue(&setup)?;
     let public = ibv_cq_ex {
         context: context.public(),
         channel: handle(channel),

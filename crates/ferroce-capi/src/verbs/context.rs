@@ -11,6 +11,7 @@ use ferroce_host::Host;
 use ferroce_types::{Result, error};
 
 use super::device::Device;
+use super::heirloom::Heirloom;
 use super::object::Object;
 use super::{
     completion_queue, device_memory, domain, extended_polling, facts, memory, posting, queries,
@@ -23,12 +24,30 @@ use crate::call::{self, Required};
 pub type Context = Object<ibv_context, Opened>;
 
 pub struct Opened {
-    pub context: Arc<ferroce_engine::Context<Host>>,
-    /// Kept here so that a forked child can ask for them, as on Linux.
+    context: Heirloom<ferroce_engine::Context<Host>>,
+    /// The index and the GUID of its device, by which a forked child finds that again.
+    identity: (u32, u64),
     pub attributes: ibv_device_attr_ex,
     pub completion_vectors: u32,
     /// Bytes of device memory in use.
     pub device_memory: Arc<AtomicUsize>,
+}
+
+impl Opened {
+    /// The context in this process's engine.
+    pub fn context(&self) -> Result<&Arc<ferroce_engine::Context<Host>>> {
+        self.context.get(|inherited| {
+            let engine = ferroce_host::engine()?;
+            let context = engine.open(&find(&engine, self.identity)?)?;
+            context.events().signal().take_over(inherited.events().signal())?;
+            Ok(context)
+        })
+    }
+}
+
+fn find(engine: &Engine<Host>, (index, guid): (u32, u64)) -> Result<Arc<ferroce_engine::Device>> {
+    let device = engine.device_on(index).filter(|device| device.guid() == guid);
+    device.ok_or_else(|| error!(ENODEV, "the device's interface is gone"))
 }
 
 /// The whole allocation. The header expects the `ibv_context` at the end of a `verbs_context`, so
@@ -49,6 +68,7 @@ pub fn open(
 ) -> Result<*mut ibv_context> {
     const EXTENDED: usize = usize::MAX;
     let context = engine.open(device)?;
+    context.events().signal().renew_in_children();
     let events = context.events().signal().as_fd().as_raw_fd();
     // SAFETY: it has no preconditions.
     let processors = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as u32;
@@ -63,7 +83,8 @@ pub fn open(
         ..Default::default()
     });
     let opened = Opened {
-        context,
+        context: Heirloom::new(context),
+        identity: (device.index(), device.guid()),
         attributes: facts::extended_device(device),
         completion_vectors: processors,
         device_memory: Arc::default(),
@@ -75,8 +96,7 @@ pub fn open(
 extern "C" fn ibv_open_device(device: Option<&Device>) -> *mut ibv_context {
     call::pointer(|| {
         let (wanted, engine) = (device.required("device")?, ferroce_host::engine()?);
-        let device = engine.device_on(wanted.index).filter(|device| device.guid() == wanted.guid);
-        open(&engine, &device.ok_or_else(|| error!(ENODEV, "the device's interface is gone"))?)
+        open(&engine, &find(&engine, (wanted.index, wanted.guid))?)
     })
 }
 
@@ -84,7 +104,7 @@ extern "C" fn ibv_open_device(device: Option<&Device>) -> *mut ibv_context {
 pub unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
     // SAFETY: the program gives up a context that `open` made.
     call::status(|| unsafe {
-        Context::of(context).required("context")?.context.close();
+        Context::of(context).required("context")?.context.own().inspect(|own| own.close());
         drop(Box::from_raw(context.byte_sub(PREFIX).cast::<Whole>()));
         Ok(())
     })

@@ -9,6 +9,7 @@ use ferroce_host::Host;
 use ferroce_types::{Error, Result, ensure};
 
 use super::context::Context;
+use super::heirloom::Heirloom;
 use super::object::Object;
 use crate::abi::{
     ibv_context, ibv_parent_domain_init_attr, ibv_pd, ibv_td, ibv_xrcd, ibv_xrcd_init_attr,
@@ -23,11 +24,21 @@ pub type Xrcd = Object<ibv_xrcd, Arc<XrcDomain<Host>>>;
 type Td = Object<ibv_td, Wrapped>;
 
 pub struct Domain {
-    pub domain: Arc<ProtectionDomain<Host>>,
+    domain: Arc<Heirloom<ProtectionDomain<Host>>>,
     pub context: *mut ibv_context,
     wrapped: Wrapped,
     /// What it wraps, if it is a parent domain.
     wraps: Vec<Wrapped>,
+}
+
+impl Domain {
+    /// The domain in this process's engine.
+    pub fn domain(&self) -> Result<&Arc<ProtectionDomain<Host>>> {
+        self.domain.get(|_| {
+            // SAFETY: a context outlives its domains.
+            unsafe { Context::of(self.context) }.required("context")?.context()?.allocate_domain()
+        })
+    }
 }
 
 /// Shared between a domain and the parent domains around it, so as to count them.
@@ -41,9 +52,13 @@ impl Wrapped {
     }
 }
 
-fn publish(context: &Context, domain: Arc<ProtectionDomain<Host>>, wraps: Vec<Wrapped>) -> *mut Pd {
+fn publish(
+    context: &Context,
+    domain: Arc<Heirloom<ProtectionDomain<Host>>>,
+    wraps: Vec<Wrapped>,
+) -> *mut Pd {
     let context = context.public();
-    let public = ibv_pd { context, handle: domain.handle() };
+    let public = ibv_pd { context, handle: domain.own().map_or(0, |own| own.handle()) };
     Pd::publish(public, Domain { domain, context, wrapped: Wrapped::default(), wraps })
 }
 
@@ -51,7 +66,11 @@ fn publish(context: &Context, domain: Arc<ProtectionDomain<Host>>, wraps: Vec<Wr
 pub extern "C" fn ibv_alloc_pd(context: Option<&Context>) -> *mut Pd {
     call::pointer(|| {
         let context = context.required("context")?;
-        Ok(publish(context, context.context.allocate_domain()?, Vec::new()))
+        Ok(publish(
+            context,
+            Heirloom::new(context.context()?.allocate_domain()?).into(),
+            Vec::new(),
+        ))
     })
 }
 
@@ -59,7 +78,7 @@ pub extern "C" fn ibv_alloc_pd(context: Option<&Context>) -> *mut Pd {
 pub unsafe extern "C" fn ibv_dealloc_pd(pd: *mut Pd) -> c_int {
     let end = |pd: &Pd| {
         pd.wrapped.check_unused()?;
-        if pd.wraps.is_empty() { pd.domain.destroy() } else { Ok(()) }
+        pd.domain.own().filter(|_| pd.wraps.is_empty()).map_or(Ok(()), |own| own.destroy())
     };
     // SAFETY: the program gives it up.
     call::code(|| unsafe { Pd::destroy(pd, "pd", end) })
@@ -73,7 +92,7 @@ pub unsafe extern "C" fn ibv_alloc_parent_domain(
     const KNOWN: u32 = 0b111;
     call::pointer(|| {
         let (context, attr) = (context.required("context")?, attr.required("attr")?);
-        context.context.check_usable()?;
+        context.context()?.check_usable()?;
         ensure!(attr.comp_mask & !KNOWN == 0, EINVAL, "comp_mask has unknown bits");
         // SAFETY: the program passes its own handles.
         let (pd, td) = unsafe { (Pd::of(attr.pd).required("pd")?, Td::of(attr.td)) };
@@ -107,7 +126,7 @@ pub extern "C" fn ibv_open_xrcd(
         let file = (attr.fd != -1).then(|| identify(attr.fd)).transpose()?;
         let has = |flag| attr.oflags & flag != 0;
         let domain =
-            context.context.open_xrc_domain(file, has(libc::O_CREAT), has(libc::O_EXCL))?;
+            context.context()?.open_xrc_domain(file, has(libc::O_CREAT), has(libc::O_EXCL))?;
         Ok(Xrcd::publish(ibv_xrcd { context: context.public() }, domain))
     })
 }

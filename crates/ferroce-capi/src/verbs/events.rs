@@ -66,7 +66,7 @@ unsafe extern "C-unwind" fn ibv_get_async_event(
         // SAFETY: the program passes a place for the answer.
         let event = unsafe { event.as_mut() }.required("event")?;
         loop {
-            match waiting::look(context.required("context")?.context.events())? {
+            match waiting::look(context.required("context")?.context()?.events())? {
                 // Its handle was closed, though the XRC target is still open.
                 Attempt::Done(AsyncEvent { source: Some(source), .. }) if source.token() == 0 => {
                     source.acknowledge(1);

@@ -32,7 +32,9 @@ forward! {
     ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd =
         domain::ibv_alloc_pd(Context::of(context)).cast();
     expect_lasting_domain(context: *mut ibv_context) -> () =
-        Context::of(context).iter().for_each(|opened| opened.context.expect_lasting_domain());
+        Context::of(context).iter().flat_map(|it| it.context()).for_each(|it| it.expect_lasting_domain());
+    device_of(context: *mut ibv_context) -> Option<Arc<ferroce_engine::Device>> =
+        Context::of(context).and_then(|it| Some(Arc::clone(it.context().ok()?.device())));
     ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int = domain::ibv_dealloc_pd(pd.cast());
 
     open_xrcd(context: *mut ibv_context, attr: &ibv_xrcd_init_attr) -> *mut ibv_xrcd =

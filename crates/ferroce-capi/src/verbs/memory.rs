@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::{io, ptr};
 
 use ferroce_engine::{MemoryRegion, MemoryWindow, WindowKind};
+use ferroce_host::memory::Watch;
 use ferroce_host::{Host, Region};
 use ferroce_types::{Access, Error, Result, Sge, bail, ensure, error};
 
@@ -14,6 +15,7 @@ use super::domain::Pd;
 use super::object::{Object, array};
 use crate::abi::{ibv_mr, ibv_mw};
 use crate::call::{self, Required};
+use crate::process;
 
 /// An `ibv_mr`.
 pub type Mr = Object<ibv_mr, Registered>;
@@ -23,6 +25,7 @@ pub type Mw = Object<ibv_mw, Arc<MemoryWindow<Host>>>;
 pub struct Registered {
     /// Only re-registration changes it, during which the program leaves the region alone.
     region: RefCell<Arc<MemoryRegion<Host>>>,
+    watch: RefCell<Option<Watch>>,
     device_memory: Option<Arc<Allocation>>,
 }
 
@@ -42,17 +45,13 @@ pub fn access(flags: u32) -> Result<Access> {
         .ok_or_else(|| error!(EINVAL, "the access flags {flags:#x} have unknown bits"))
 }
 
-/// # Safety
-/// The range may be read and written, as `access` allows, until the region is destroyed.
-unsafe fn register(
-    pd: &Pd,
-    old: Option<&MemoryRegion<Host>>,
-    range: &Range,
-    access: Access,
-) -> Result<Arc<MemoryRegion<Host>>> {
-    // SAFETY: the caller's promise.
-    let memory = unsafe { Region::borrow(range.start.cast(), range.length, access) }?;
-    pd.domain.register_over(old, Arc::new(memory), range.address, access)
+impl Range {
+    /// # Safety
+    /// It may be read and written, as `access` allows, until the region is destroyed.
+    unsafe fn pin(&self, access: Access) -> Result<Arc<Region>> {
+        // SAFETY: the caller's promise.
+        unsafe { Region::pin(self.start.cast(), self.length, access) }.map(Arc::new)
+    }
 }
 
 fn describe(pd: &Pd, region: &MemoryRegion<Host>, addr: *mut c_void, length: usize) -> ibv_mr {
@@ -69,7 +68,7 @@ fn describe(pd: &Pd, region: &MemoryRegion<Host>, addr: *mut c_void, length: usi
 }
 
 /// # Safety
-/// As for [`register`].
+/// As for [`Range::pin`].
 pub unsafe fn publish(
     pd: Option<&Pd>,
     range: Range,
@@ -77,11 +76,13 @@ pub unsafe fn publish(
     device_memory: Option<Arc<Allocation>>,
 ) -> Result<*mut Mr> {
     let pd = pd.required("pd")?;
+    let (domain, access) = (pd.domain()?, access(flags)?);
     // SAFETY: the caller's promise.
-    let region = unsafe { register(pd, None, &range, access(flags)?) }?;
+    let region = domain.register(unsafe { range.pin(access) }?, range.address, access)?;
+    let watch = process::watch(&region).into();
     let shown = if device_memory.is_some() { ptr::null_mut() } else { range.start };
     let public = describe(pd, &region, shown, range.length);
-    Ok(Mr::publish(public, Registered { region: region.into(), device_memory }))
+    Ok(Mr::publish(public, Registered { region: region.into(), watch, device_memory }))
 }
 
 #[unsafe(no_mangle)]
@@ -182,8 +183,17 @@ unsafe extern "C" fn ibv_rereg_mr(
         };
 
         failure = FAILED;
-        // SAFETY: the program lends the memory.
-        let new = unsafe { register(pd, Some(&region), &range, access) }?;
+        let differences = access.symmetric_difference(region.access());
+        let keeps_pages = changes & TRANSLATION == 0
+            && !differences.intersects(Access::ON_DEMAND | access & Access::LOCAL_WRITE);
+        let memory = match keeps_pages {
+            true => Arc::clone(region.memory()),
+            // SAFETY: the program lends the memory.
+            false => unsafe { range.pin(access) }?,
+        };
+        let new = pd.domain()?.register_over(Some(&region), memory, range.address, access)?;
+        mr.watch.take();
+        mr.watch.replace(process::watch(&new));
         *public = describe(pd, &new, range.start, range.length);
         *region = new;
         Ok(0)
@@ -207,7 +217,7 @@ pub unsafe extern "C" fn ibv_advise_mr(
 ) -> c_int {
     const FLUSH: u32 = 1;
     call::code(|| {
-        pd.required("pd")?.domain.context().check_usable()?;
+        pd.required("pd")?.domain()?.context().check_usable()?;
         ensure!(flags & !FLUSH == 0, EINVAL, "flags has unknown bits");
         let populate = match advice {
             0 => libc::MADV_POPULATE_READ,
@@ -289,7 +299,7 @@ unsafe extern "C" fn ibv_reg_buf_mr(
 pub extern "C" fn ibv_alloc_mw(pd: Option<&Pd>, kind: u32) -> *mut Mw {
     call::pointer(|| {
         let pd = pd.required("pd")?;
-        let window = pd.domain.allocate_window(match kind {
+        let window = pd.domain()?.allocate_window(match kind {
             1 => WindowKind::Type1,
             2 => WindowKind::Type2,
             _ => bail!(EINVAL, "there is no window type {kind}"),

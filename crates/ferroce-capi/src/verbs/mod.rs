@@ -11,6 +11,7 @@ mod extended_polling;
 mod extended_posting;
 pub mod facts;
 mod handles;
+mod heirloom;
 mod kernel_structs;
 mod memory;
 pub mod names;

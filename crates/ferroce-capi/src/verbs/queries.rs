@@ -17,7 +17,7 @@ use crate::call::{self, Required};
 
 /// The context's device, if it has this port.
 pub fn device_with(context: Option<&Context>, port: u32) -> Result<&Arc<Device>> {
-    let context = &context.required("context")?.context;
+    let context = context.required("context")?.context()?;
     context.check_usable()?;
     let device = context.device();
     ensure!(port == limits::PORT.into(), EINVAL, "{} has no port {port}", device.name());
@@ -89,7 +89,7 @@ pub extern "C" fn ibv_query_rt_values_ex(
 ) -> c_int {
     const RAW_CLOCK: u32 = 1;
     call::code(|| {
-        let now = context.required("context")?.context.engine().platform().now().0;
+        let now = context.required("context")?.context()?.engine().platform().now().0;
         let values = values.required("values")?;
         ensure!(values.comp_mask & !RAW_CLOCK == 0, EINVAL, "comp_mask has unknown bits");
         // Adapters put their whole count of ticks here.

@@ -90,9 +90,9 @@ unsafe fn create(context: &Context, attr: &mut ibv_qp_init_attr_ex) -> Result<*m
         )
     };
     let signal_all = attr.sq_sig_all != 0;
-    let pair = context.context.create_queue_pair(&QueuePairSetup {
+    let pair = context.context()?.create_queue_pair(&QueuePairSetup {
         qp_type,
-        domain: pd.map(|pd| &pd.domain),
+        domain: pd.map(|pd| pd.domain()).transpose()?,
         xrc_domain: xrcd.map(|xrcd| &**xrcd),
         send_completions: send_cq.map(|cq| &cq.queue),
         receive_completions: recv_cq.map(|cq| &cq.queue),

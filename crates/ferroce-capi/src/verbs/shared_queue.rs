@@ -30,8 +30,8 @@ fn create(
 ) -> Result<*mut Srq> {
     let wanted = SharedQueueAttributes { requests: attr.max_wr, sges: attr.max_sge, limit: 0 };
     let queue = match xrc {
-        Some((domain, cq)) => pd.domain.create_xrc_queue(&wanted, domain, &cq.queue)?,
-        None => pd.domain.create_shared_queue(&wanted)?,
+        Some((domain, cq)) => pd.domain()?.create_xrc_queue(&wanted, domain, &cq.queue)?,
+        None => pd.domain()?.create_shared_queue(&wanted)?,
     };
     let granted = queue.query()?;
     (attr.max_wr, attr.max_sge) = (granted.requests, granted.sges);

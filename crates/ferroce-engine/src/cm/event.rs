@@ -192,7 +192,8 @@ impl<P: Platform> Id<P> {
                 state = waited.unwrap_or_else(PoisonError::into_inner).0;
             } else {
                 tracing::warn!("{self}: {call} waits until event {:?} is acknowledged", item.kind);
-                state = changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+                let waited = self.engine().platform().idle(|| changed.wait(state));
+                state = waited.unwrap_or_else(PoisonError::into_inner);
             }
         }
         state.1 -= 1;

@@ -14,7 +14,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity}
 
 use super::pull::{Failure, Source};
 use crate::descriptor::fork_generation;
-use crate::progress::without_signals;
+use crate::shield::without_signals;
 
 /// Below this, waking the porter costs what it saves.
 const LEAST_SHARED: usize = 384 << 10;

@@ -35,7 +35,6 @@ use self::hot::HotPeers;
 pub use self::round::{Round, Watched, is_one_sided};
 pub use self::switchboard::Listener;
 use self::switchboard::Switchboard;
-pub use self::thread::without_signals;
 use crate::Host;
 use crate::descriptor::Descriptor;
 use crate::instruments::Console;

@@ -15,6 +15,7 @@ use super::poller::Caller;
 use super::{ALARM, CONSOLE, KICK, NETWORK, Round, WIRE};
 use crate::host::now;
 use crate::local::{Peer, Wake};
+use crate::shield::without_signals;
 use crate::{Host, lock};
 
 const TICK: Duration = Duration::from_millis(1);
@@ -63,7 +64,7 @@ impl Host {
         let run = move || {
             ask_for_short_slices();
             while catch_unwind(AssertUnwindSafe(|| worker.run())).is_err() {
-                tracing::error!("the progress thread met a bug, and carries on");
+                crate::reset_devices();
                 std::thread::sleep(TICK);
             }
         };
@@ -262,19 +263,6 @@ impl Worker {
         if !hung_up.is_empty() {
             self.host.engine().handle_peer_death();
         }
-    }
-}
-
-/// Runs `start` with all signals blocked. A thread that it starts then never takes the program's.
-pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let started = start();
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        started
     }
 }
 
