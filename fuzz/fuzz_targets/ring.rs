@@ -2,5 +2,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    ferroce_host::fuzz_ring(bytes);
+    ferroce_sim::fuzz::ring(bytes);
 });

@@ -1,25 +1,21 @@
-//! Completion queues, and the channels that tell when one has something.
+//! Completion queues.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering};
 
 use ferroce_types::{AsyncEventKind, Completion, CompletionStatus, Result, ensure, limits};
 
 use crate::lifetime::Lifetime;
-use crate::{BriefLock, Context, Engine, EventQueue, EventSource, Platform, Poller};
+use crate::{
+    BriefGuard, BriefLock, CompletionChannel, Context, Engine, EventSource, Invitation, Platform,
+    Poller, Readiness,
+};
 
 const WHAT: &str = "completion queue";
 const UNARMED: u8 = 0;
 const ARMED_FOR_SOLICITED: u8 = 1;
 const ARMED_FOR_ANY: u8 = 2;
-
-/// Tells which of its completion queues have fired.
-pub struct CompletionChannel<P: Platform> {
-    context: Arc<Context<P>>,
-    events: EventQueue<P, Arc<EventSource>>,
-    lifetime: Lifetime,
-}
 
 /// How to make a completion queue.
 pub struct CompletionQueueSetup<'a, P: Platform> {
@@ -47,6 +43,8 @@ pub struct CompletionQueue<P: Platform> {
     armed: AtomicU8,
     /// The thread that last found it empty.
     poller: AtomicU8,
+    /// The queue pair whose receive completed last, and so is likely to be next.
+    receiver: AtomicU32,
     entries: BriefLock<Entries>,
     timestamps: bool,
     ignore_overrun: bool,
@@ -60,16 +58,11 @@ struct Entries {
     queue: VecDeque<Completion>,
     capacity: u32,
     overrun: bool,
+    /// That of the one peer that may fire it.
+    invitation: Option<Arc<dyn Invitation>>,
 }
 
 impl<P: Platform> Context<P> {
-    /// Makes a completion channel.
-    pub fn create_channel(self: &Arc<Self>) -> Result<Arc<CompletionChannel<P>>> {
-        self.check_usable()?;
-        let (context, events) = (Arc::clone(self), EventQueue::new(self.engine())?);
-        Ok(Arc::new(CompletionChannel { context, events, lifetime: Lifetime::default() }))
-    }
-
     /// Makes a completion queue.
     pub fn create_completion_queue(
         self: &Arc<Self>,
@@ -81,7 +74,7 @@ impl<P: Platform> Context<P> {
             self.completion_queues.take(limits::COMPLETION_QUEUES, "completion queues")?;
         if let Some(channel) = setup.channel {
             ensure!(
-                Arc::ptr_eq(&channel.context, self),
+                Arc::ptr_eq(channel.context(), self),
                 EINVAL,
                 "the channel is on another context"
             );
@@ -93,7 +86,13 @@ impl<P: Platform> Context<P> {
             occupied: false.into(),
             armed: UNARMED.into(),
             poller: Poller::ANY.0.into(),
-            entries: BriefLock::new(Entries { queue: VecDeque::new(), capacity, overrun: false }),
+            receiver: 0.into(),
+            entries: BriefLock::new(Entries {
+                queue: VecDeque::new(),
+                capacity,
+                overrun: false,
+                invitation: None,
+            }),
             timestamps: setup.timestamps,
             ignore_overrun: setup.ignore_overrun,
             channel: setup.channel.cloned(),
@@ -101,26 +100,6 @@ impl<P: Platform> Context<P> {
             source: Arc::default(),
             lifetime: Lifetime::default(),
         }))
-    }
-}
-
-impl<P: Platform> CompletionChannel<P> {
-    /// The context that it is on.
-    pub fn context(&self) -> &Arc<Context<P>> {
-        &self.context
-    }
-
-    /// The queues that have fired. Each event must be acknowledged on the source that it gives.
-    pub fn events(&self) -> &EventQueue<P, Arc<EventSource>> {
-        &self.events
-    }
-
-    /// Destroys it, unless a queue still reports to it.
-    pub fn destroy(&self) -> Result<()> {
-        if !self.context.engine().platform().is_inherited() {
-            self.lifetime.end("completion channel")?;
-        }
-        Ok(())
     }
 }
 
@@ -142,13 +121,13 @@ impl<P: Platform> CompletionQueue<P> {
 
     /// Hands up to `most` completions to `take`, which must be brief, and counts them.
     /// If there are none, the calling thread first delivers what has arrived.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, most: usize, mut take: impl FnMut(&Completion)) -> Result<usize> {
         self.engine.check_process()?;
         if !self.occupied.load(Ordering::Acquire) {
             // A program that polls an armed queue is about to sleep.
             let polling = self.armed.load(Ordering::Relaxed) == UNARMED;
-            let poller = self.engine.platform().progress(polling);
+            let poller = P::progress(&self.engine, polling);
             if poller != self.poller() {
                 self.poller.store(poller.0, Ordering::Relaxed);
             }
@@ -169,14 +148,50 @@ impl<P: Platform> CompletionQueue<P> {
     /// Asks for one event at the next completion, or the next solicited or failed one.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
         self.engine.check_process()?;
-        if self.channel.is_some() {
-            let entries = self.entries.lock();
-            let armed = if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY };
-            self.armed.fetch_max(armed, Ordering::Relaxed);
-            drop(entries);
-            self.engine.platform().expect_sleep();
+        let Some(channel) = &self.channel else { return Ok(()) };
+        if self.armed.load(Ordering::Relaxed) != UNARMED && channel.events().is_shared() {
+            // The program may have seen a peer's token, and so take the queue for fired.
+            P::progress(&self.engine, false);
         }
+        let receiver = self.engine.queue_pair(self.receiver.load(Ordering::Relaxed));
+        match receiver.filter(|_| !solicited_only) {
+            Some(qp) => qp.with_invitation(self, channel, |it| self.invite(ARMED_FOR_ANY, it)),
+            None => {
+                self.invite(if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY }, None)
+            }
+        }
+        P::expect_sleep(&self.engine);
         Ok(())
+    }
+
+    /// Arms it, and puts `invitation` in the place of the last.
+    fn invite(&self, armed: u8, invitation: Option<&Arc<dyn Invitation>>) {
+        let mut entries = self.entries.lock();
+        if !entries.invitation.as_ref().zip(invitation).is_some_and(|(a, b)| Arc::ptr_eq(a, b)) {
+            self.change_invitation(&entries, Readiness::Away);
+            entries.invitation = invitation.cloned();
+        }
+        self.change_invitation(&entries, Readiness::Armed);
+        self.armed.fetch_max(armed, Ordering::Relaxed);
+    }
+
+    /// Withdraws a queue pair's invitation, since its next message may never come.
+    pub(crate) fn dismiss(&self, invitation: &Arc<dyn Invitation>) {
+        let mut entries = self.entries.lock();
+        if entries.invitation.as_ref().is_some_and(|own| Arc::ptr_eq(own, invitation)) {
+            self.change_invitation(&entries, Readiness::Away);
+            entries.invitation = None;
+        }
+    }
+
+    /// If the peer has taken the invitation up, the queue has fired.
+    fn change_invitation(&self, entries: &Entries, readiness: Readiness) {
+        if let (Some(channel), Some(invitation)) = (&self.channel, &entries.invitation) {
+            channel.fire_if(&self.source, || {
+                invitation.set(readiness).then(|| self.armed.store(UNARMED, Ordering::Relaxed))?;
+                Some(true)
+            });
+        }
     }
 
     /// Changes how many entries it holds, and returns the new number.
@@ -195,7 +210,7 @@ impl<P: Platform> CompletionQueue<P> {
             return Ok(());
         }
         if let Some(channel) = &self.channel {
-            let unread = channel.events.extract(|source| Arc::ptr_eq(source, &self.source));
+            let unread = channel.events().extract(|source| Arc::ptr_eq(source, &self.source));
             self.source.unacknowledged.acknowledge(unread.len() as u64);
         }
         self.context.settle_events(&self.source, WHAT);
@@ -218,29 +233,54 @@ impl<P: Platform> CompletionQueue<P> {
         self.occupied.store(!queue.is_empty(), Ordering::Release);
     }
 
-    /// Adds completions, each with whether it is solicited.
-    #[inline]
-    pub(crate) fn push(&self, completions: impl IntoIterator<Item = (Completion, bool)>) {
-        let timestamp = if self.timestamps { self.engine.platform().now().0 } else { 0 };
-        let mut needed = ARMED_FOR_ANY;
+    /// Adds the completions of one queue pair's receives, each with whether it is solicited.
+    #[inline(always)]
+    pub(crate) fn push_receives(&self, qp_number: u32, completions: &[(Completion, bool)]) {
         let mut entries = self.entries.lock();
-        for (completion, solicited) in completions {
-            if solicited || completion.status != CompletionStatus::Success {
-                needed = ARMED_FOR_SOLICITED;
-            }
-            if entries.queue.len() < entries.capacity as usize || self.overflow(&mut entries) {
-                entries.queue.push_back(Completion { timestamp, ..completion });
-            }
+        self.receiver.store(qp_number, Ordering::Relaxed);
+        let mut solicited = false;
+        for (completion, is_solicited) in completions {
+            self.add(&mut entries, completion);
+            solicited |= is_solicited;
         }
+        self.notify(entries, solicited);
+    }
+
+    /// Adds a completion. A failure counts as solicited.
+    #[inline(always)]
+    pub(crate) fn push(&self, completion: &Completion, solicited: bool) {
+        let mut entries = self.entries.lock();
+        self.add(&mut entries, completion);
+        self.notify(entries, solicited || completion.status != CompletionStatus::Success);
+    }
+
+    #[inline(always)]
+    fn add(&self, entries: &mut Entries, completion: &Completion) {
+        let timestamp = if self.timestamps { self.engine.platform().now().0 } else { 0 };
+        if entries.queue.len() < entries.capacity as usize || self.overflow(entries) {
+            entries.queue.push_back(Completion { timestamp, ..*completion });
+        }
+    }
+
+    #[inline(always)]
+    fn notify(&self, entries: BriefGuard<'_, Entries>, solicited: bool) {
         self.occupied.store(true, Ordering::Release);
+        let needed = if solicited { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY };
         if self.armed.load(Ordering::Relaxed) >= needed {
-            self.armed.store(UNARMED, Ordering::Relaxed);
-            drop(entries);
-            if let Some(channel) = &self.channel {
-                self.source.unacknowledged.add();
-                channel.events.push(Arc::clone(&self.source));
-            }
+            self.fire(entries);
         }
+    }
+
+    #[inline(never)]
+    fn fire(&self, entries: BriefGuard<'_, Entries>) {
+        let Some(channel) = &self.channel else { return };
+        self.armed.store(UNARMED, Ordering::Relaxed);
+        let invitation = entries.invitation.as_ref();
+        channel
+            .fire_if(&self.source, || Some(invitation.is_some_and(|it| it.set(Readiness::Awake))));
+        // A reader that was woken sooner would only run into the lock.
+        drop(entries);
+        channel.events().announce();
     }
 
     /// Handles a completion too many. Returns whether room was made for it.

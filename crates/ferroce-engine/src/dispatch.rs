@@ -29,7 +29,17 @@ impl<P: Platform> Dispatch<P> {
         self.last.as_ref().map_or(Poller::ANY, |qp| qp.poller())
     }
 
+    /// The queue pair with this number, and where it may stage completions.
+    #[inline(always)]
+    fn find(&mut self, engine: &Engine<P>, number: u32) -> Option<(&QueuePair<P>, &mut Staged)> {
+        if !self.last.as_ref().is_some_and(|qp| qp.number() == number && qp.is_open()) {
+            self.turn_to(engine, number);
+        }
+        Some((self.last.as_ref()?, &mut self.staged))
+    }
+
     /// Makes `last` the queue pair with this number.
+    #[inline(never)]
     fn turn_to(&mut self, engine: &Engine<P>, number: u32) {
         let slot = number as usize % RECENT;
         let known = self.recent.get(slot).and_then(Weak::upgrade);
@@ -53,31 +63,36 @@ impl<P: Platform> Default for Dispatch<P> {
 
 impl<P: Platform> Engine<P> {
     /// Handles the packets of `inbox` until it gives no more.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         self: &Arc<Self>,
         dispatch: &mut Dispatch<P>,
         inbox: &mut impl Inbox<P::Memory>,
     ) {
-        let recorded = self.recorder().is_none() || inbox.is_recorded();
-        loop {
-            let Some(arrival) = inbox.peek() else { return };
-            let number = arrival.header.destination_qp;
-            if !dispatch.last.as_ref().is_some_and(|qp| qp.number() == number && qp.is_open()) {
-                dispatch.turn_to(self, number);
+        while let Some(number) = inbox.destination() {
+            match dispatch.find(self, number) {
+                Some((qp, staged)) => qp.receive(inbox, staged),
+                None => self.receive_stray(inbox),
             }
-            if let Some(qp) = &dispatch.last {
-                drop(arrival);
-                qp.receive(inbox, &mut dispatch.staged);
-                continue;
-            }
-            let bounce = self.handle_stray(&arrival, recorded);
-            drop(arrival);
-            if let Some(source_qp) = bounce {
-                inbox.bounce(source_qp);
-            }
-            inbox.advance();
         }
+    }
+
+    /// Has a queue pair look at what its local peer has acknowledged.
+    #[inline(always)]
+    pub fn settle(&self, dispatch: &mut Dispatch<P>, number: u32) {
+        dispatch.find(self, number).inspect(|(qp, _)| qp.settle());
+    }
+
+    #[inline(never)]
+    fn receive_stray(self: &Arc<Self>, inbox: &mut impl Inbox<P::Memory>) {
+        let recorded = self.recorder().is_none() || inbox.is_recorded();
+        let Some(arrival) = inbox.peek() else { return };
+        let bounce = self.handle_stray(&arrival, recorded);
+        drop(arrival);
+        if let Some(source_qp) = bounce {
+            inbox.bounce(source_qp);
+        }
+        inbox.advance();
     }
 
     /// Handles a packet that is not for one of this process's queue pairs. Returns the sender's

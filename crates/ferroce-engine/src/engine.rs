@@ -11,6 +11,7 @@ use ferroce_wire::{Header, MANAGEMENT_QKEY, MANAGEMENT_QP, Service};
 use rustc_hash::FxHashMap;
 
 use crate::blocks::Blocks;
+use crate::completion_channel::WatchedChannels;
 use crate::devices::Devices;
 use crate::instruments::Instruments;
 use crate::multicast::Groups;
@@ -30,6 +31,7 @@ pub struct Engine<P: Platform> {
     pub(crate) blocks: Blocks<P>,
     pub(crate) groups: Groups<P>,
     pub(crate) timers: Timers,
+    pub(crate) watched_channels: WatchedChannels<P>,
     pub(crate) xrc_domains: XrcDomains<P>,
     pub(crate) queue_pairs: RwLock<FxHashMap<u32, Arc<QueuePair<P>>>>,
     pub(crate) devices: RwLock<Devices>,
@@ -51,6 +53,7 @@ impl<P: Platform> Engine<P> {
             blocks: Blocks::default(),
             groups: Groups::default(),
             timers: Timers::default(),
+            watched_channels: WatchedChannels::default(),
             xrc_domains: XrcDomains::default(),
             queue_pairs: RwLock::default(),
             devices: RwLock::default(),
@@ -122,6 +125,13 @@ impl<P: Platform> Engine<P> {
     pub fn handle_bounce(&self, qp_number: u32) {
         if let Some(qp) = self.queue_pair(qp_number) {
             qp.handle_bounce();
+        }
+    }
+
+    /// Gives `use_it` the link of a queue pair, if that is connected to the queue pair `peer`.
+    pub fn with_link(&self, qp_number: u32, peer: u32, use_it: impl FnOnce(&mut P::Link)) {
+        if let Some(qp) = self.queue_pair(qp_number) {
+            qp.with_link(peer, use_it);
         }
     }
 

@@ -1,4 +1,8 @@
 //! A queue of events behind a descriptor that holds one token for each.
+//!
+//! Once the descriptor is shared, a local peer may give the token for an event that its message
+//! will cause. Then no event is given out before its token has been taken, and whoever takes a
+//! token that has no event yet delivers the message.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,6 +18,7 @@ pub struct EventQueue<P: Platform, T> {
     engine: Arc<Engine<P>>,
     signal: P::Signal,
     occupied: AtomicBool,
+    is_shared: AtomicBool,
     state: Mutex<State<T>>,
 }
 
@@ -25,6 +30,10 @@ struct State<T> {
     overtaken: usize,
     /// Readers that are about to look again. While there is one, raising the signal is wasted.
     spinning: u32,
+    /// How many events have left.
+    departed: u64,
+    /// If a peer owes a token, how many must have left by the next [`EventQueue::mend`].
+    expected: Option<u64>,
 }
 
 impl<P: Platform, T> EventQueue<P, T> {
@@ -34,11 +43,14 @@ impl<P: Platform, T> EventQueue<P, T> {
             engine: Arc::clone(engine),
             signal: engine.platform().signal()?,
             occupied: false.into(),
+            is_shared: false.into(),
             state: Mutex::new(State {
                 events: VecDeque::new(),
                 tokens: 0,
                 overtaken: 0,
                 spinning: 0,
+                departed: 0,
+                expected: None,
             }),
         })
     }
@@ -55,6 +67,7 @@ impl<P: Platform, T> EventQueue<P, T> {
 
     /// Tells it that the caller took a token, by sleeping on the signal, and will now pop.
     pub fn took_token(&self) {
+        self.fetch_event();
         let state = &mut *lock(&self.state);
         let count = if state.overtaken > 0 { &mut state.overtaken } else { &mut state.tokens };
         *count = count.saturating_sub(1);
@@ -72,9 +85,47 @@ impl<P: Platform, T> EventQueue<P, T> {
         self.occupied.store(true, Ordering::Release);
     }
 
+    /// As [`push_quietly`](Self::push_quietly), if `make` gives an event, and with it whether a peer
+    /// gives its token. Returns whether to [`mend`](Self::mend) the queue in a while.
+    pub(crate) fn push_quietly_if(&self, make: impl FnOnce() -> Option<(T, bool)>) -> bool {
+        let state = &mut *lock(&self.state);
+        let Some((event, is_owed)) = make() else { return false };
+        state.events.push_back(event);
+        state.tokens += usize::from(is_owed);
+        self.occupied.store(true, Ordering::Release);
+        let is_first = is_owed && state.expected.is_none();
+        if is_first {
+            state.expected = Some(state.departed + state.events.len() as u64);
+        }
+        is_first
+    }
+
     /// Raises the signal, if any event still waits.
     pub(crate) fn announce(&self) {
         self.change(|_| ());
+    }
+
+    /// The signal, for a peer to raise.
+    pub(crate) fn share(&self) -> &P::Signal {
+        self.is_shared.store(true, Ordering::Release);
+        &self.signal
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.is_shared.load(Ordering::Acquire)
+    }
+
+    /// Gives the tokens that a peer has long owed, since it may be stopped or dead. Returns whether
+    /// to do this again in a while.
+    pub(crate) fn mend(&self) -> bool {
+        let state = &mut *lock(&self.state);
+        if state.expected.take().is_some_and(|expected| state.departed < expected) {
+            _ = (0..state.tokens).all(|_| self.signal.lower());
+            (0..state.tokens).for_each(|_| self.signal.raise());
+        } else if state.tokens > 0 {
+            state.expected = Some(state.departed + state.events.len() as u64);
+        }
+        state.expected.is_some()
     }
 
     /// How many events wait.
@@ -84,9 +135,38 @@ impl<P: Platform, T> EventQueue<P, T> {
 
     /// The oldest event, if there is one already.
     pub fn try_pop(&self) -> Option<T> {
-        self.occupied
-            .load(Ordering::Acquire)
-            .then(|| self.change(|state| state.events.pop_front()))?
+        if !self.is_shared() {
+            return self
+                .occupied
+                .load(Ordering::Acquire)
+                .then(|| self.change(|it| self.pop_free(it)))?;
+        }
+        self.change(|state| self.pop_free(state)).or_else(|| {
+            self.signal.lower().then(|| self.fetch_event())?;
+            self.change(|state| {
+                state.tokens = state.tokens.saturating_sub(1);
+                state.events.pop_front()
+            })
+        })
+    }
+
+    /// As [`try_pop`](Self::try_pop), with no system call if the queue is empty.
+    fn pop_present(&self) -> Option<T> {
+        self.occupied.load(Ordering::Acquire).then(|| self.try_pop())?
+    }
+
+    /// The oldest event, unless a token must be taken first.
+    fn pop_free(&self, state: &mut State<T>) -> Option<T> {
+        (!self.is_shared() || state.tokens < state.events.len())
+            .then(|| state.events.pop_front())?
+    }
+
+    /// Delivers the message whose token the caller has taken, if that came from a peer.
+    fn fetch_event(&self) {
+        let has_event = || self.occupied.load(Ordering::Acquire);
+        if self.is_shared() && !has_event() {
+            P::deliver(&self.engine, has_event);
+        }
     }
 
     /// The oldest event. It waits for one, unless the descriptor is non-blocking: then `EAGAIN`.
@@ -102,25 +182,25 @@ impl<P: Platform, T> EventQueue<P, T> {
     /// The oldest event, if one comes within `timeout`.
     pub fn pop_timeout(&self, timeout: Option<Duration>) -> Result<Option<T>> {
         self.engine.check_process()?;
-        if let Some(event) = self.try_pop() {
+        if let Some(event) = self.pop_present() {
             return Ok(Some(event));
         }
         let platform = self.engine.platform();
         let deadline = timeout.map(|timeout| platform.now() + timeout);
         if timeout != Some(Duration::ZERO) {
             self.change(|state| state.spinning += 1);
-            platform.spin(|| self.occupied.load(Ordering::Acquire));
+            P::spin(&self.engine, || self.occupied.load(Ordering::Acquire));
             let event = self.change(|state| {
                 state.spinning -= 1;
-                state.events.pop_front()
+                self.pop_free(state)
             });
             if event.is_some() {
                 return Ok(event);
             }
         }
         loop {
-            platform.expect_sleep();
-            let event = self.try_pop();
+            P::expect_sleep(&self.engine);
+            let event = self.pop_present();
             let left = deadline.map(|deadline| deadline - platform.now());
             if event.is_some() || left == Some(Duration::ZERO) {
                 return Ok(event);
@@ -150,8 +230,10 @@ impl<P: Platform, T> EventQueue<P, T> {
 
     fn change<R>(&self, change: impl FnOnce(&mut State<T>) -> R) -> R {
         let mut state = lock(&self.state);
+        let before = state.events.len();
         let result = change(&mut state);
         let events = state.events.len();
+        state.departed += before.saturating_sub(events) as u64;
         self.occupied.store(events > 0, Ordering::Release);
         while state.tokens < events && state.spinning == 0 {
             state.tokens += 1;
@@ -159,7 +241,7 @@ impl<P: Platform, T> EventQueue<P, T> {
         }
         while state.tokens > events {
             state.tokens -= 1;
-            state.overtaken += usize::from(!self.signal.lower());
+            state.overtaken += usize::from(!self.signal.lower() && !self.is_shared());
         }
         result
     }

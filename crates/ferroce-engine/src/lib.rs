@@ -10,6 +10,7 @@
 mod address;
 mod blocks;
 pub mod cm;
+mod completion_channel;
 mod completion_queue;
 mod context;
 mod device;
@@ -34,7 +35,8 @@ mod timers;
 mod xrc;
 
 pub use address::AddressHandle;
-pub use completion_queue::{CompletionChannel, CompletionQueue, CompletionQueueSetup};
+pub use completion_channel::CompletionChannel;
+pub use completion_queue::{CompletionQueue, CompletionQueueSetup};
 pub use context::Context;
 pub use device::Device;
 pub use dispatch::Dispatch;
@@ -51,7 +53,8 @@ pub use instruments::{ConnectionStatus, Faults, Injection, QueuePairStatus, Reco
 pub use memory::{MemoryRegion, MemoryWindow};
 pub use offer::Offer;
 pub use platform::{
-    Arrival, Flow, Inbox, Link, Origin, Parcel, Platform, Poller, PortPolicy, Signal,
+    Arrival, Flow, Inbox, Invitation, Link, Origin, Parcel, Platform, Poller, PortPolicy,
+    Readiness, Signal,
 };
 pub use queue_pair::{QueuePair, QueuePairSetup, ReceiveBatch, SendBatch, SendRequest};
 pub use shared_queue::{SharedQueue, SharedQueueAttributes};

@@ -2,16 +2,19 @@
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
-use ferroce_transport::{Memory, Outlet, Payload};
+use ferroce_transport::{Memory, Message, Outlet, Payload};
 use ferroce_types::{Instant, Mtu, Result, Route};
-use ferroce_wire::Header;
+use ferroce_wire::{Header, Psn};
+
+use crate::Engine;
 
 /// One process's view of one host. Linux and the simulator each implement it.
 ///
-/// The engine calls these with its locks held, so only [`progress`](Self::progress),
-/// [`expect_sleep`](Self::expect_sleep) and [`spin`](Self::spin) may call back into it.
+/// The engine calls these with its locks held, so only those that are given the engine may call
+/// back into it.
 pub trait Platform: Sized + Send + Sync + 'static {
     /// A range of the process's memory.
     type Memory: Memory;
@@ -69,11 +72,44 @@ pub trait Platform: Sized + Send + Sync + 'static {
 
     /// Delivers what has arrived, on the calling thread, and says which that is. `polling` says that
     /// it will be back soon.
-    fn progress(&self, polling: bool) -> Poller;
+    fn progress(engine: &Arc<Engine<Self>>, polling: bool) -> Poller;
+    /// Delivers all that local peers have sent, or until `done`, and waits for threads that do.
+    fn deliver(engine: &Arc<Engine<Self>>, done: impl Fn() -> bool);
     /// Says that the program may now sleep, so arrivals must not wait for its next call.
-    fn expect_sleep(&self);
+    fn expect_sleep(engine: &Arc<Engine<Self>>);
     /// Makes progress for a few microseconds, or until `done`. Returns whether it is.
-    fn spin(&self, done: impl FnMut() -> bool) -> bool;
+    fn spin(engine: &Arc<Engine<Self>>, done: impl FnMut() -> bool) -> bool;
+    /// Lets the queue pair `sender` at the end of `link` raise `signal` for its messages to
+    /// `receiver`, if it can be trusted with that.
+    fn invite(
+        link: &Self::Link,
+        sender: u32,
+        receiver: u32,
+        signal: &Self::Signal,
+    ) -> Option<Arc<dyn Invitation>>;
+
+    /// Whether queue pairs use header prediction. The simulator tries both.
+    fn predicts(&self) -> bool {
+        true
+    }
+}
+
+/// Tells one local queue pair when it may raise a completion channel's signal itself.
+pub trait Invitation: Send + Sync {
+    /// Changes what it says. Returns whether the peer has taken it up since it was last armed: then
+    /// the peer gives the signal one token.
+    fn set(&self, readiness: Readiness) -> bool;
+}
+
+/// What an [`Invitation`] says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    /// Nothing: messages go by way of the progress thread.
+    Away,
+    /// The program has had an event, and is about to poll or arm.
+    Awake,
+    /// The next message fires the completion queue.
+    Armed,
 }
 
 /// A small number for a thread that polls, by which a platform keeps threads' traffic apart.
@@ -138,21 +174,41 @@ pub trait Link<M: Memory>: Clone + Send + Sync {
 
     /// Starts to send on behalf of the queue pair `source_qp`. If the outlet turns out full, the
     /// platform later calls [`Engine::resume`](crate::Engine::resume) with that number.
-    fn open(&self, source_qp: u32) -> Self::Outlet<'_>;
+    fn open(&mut self, source_qp: u32) -> Self::Outlet<'_>;
     /// Says which thread looks after the queue pair that has this copy of the link.
     fn follow(&mut self, _: Poller) {}
-    /// Takes the place of a queue pair's `earlier` link, behind whatever that has yet to deliver.
-    fn succeed(&mut self, _earlier: &Self) {}
+    /// Has a local peer send each ACK as a packet, so that it can be recorded or lost.
+    fn ask_for_acknowledgements(&mut self) {}
+    /// Whether [`settle`](Self::settle) may have anything to say.
+    fn is_unsettled(&self) -> bool {
+        false
+    }
+    /// The sequence number before which a local peer has carried out SENDs and WRITEs, if that is
+    /// news. Unless asked `thoroughly`, it may leave out requests that wanted no prompt ACK.
+    fn settle(&mut self, _thoroughly: bool) -> Option<Psn> {
+        None
+    }
+    /// Asks for [`Engine::settle`] for all that has been sent. Settle once more afterwards.
+    fn await_all(&self) {}
+    /// Whether both lead to the same local process.
+    fn leads_to_same(&self, _: &Self) -> bool {
+        false
+    }
     /// Sends one whole packet with its addresses, without waiting. Returns false if it was dropped.
     fn send_packet(&self, packet: &Parcel<'_>) -> bool;
     /// Tells a local peer that nothing answers its queue pair `destination_qp`.
-    fn bounce(&self, destination_qp: u32);
-    /// Takes back memory that queued packets refer to. A local peer drops them unread.
-    fn revoke(&self, source_qp: u32, key: Option<u32>);
+    fn bounce(&self, _destination_qp: u32) {}
+    /// Takes back the memory that queued packets refer to, under `key` or else all of it. Once this
+    /// returns a local peer reads none of that. With no key, nothing sent so far is settled.
+    fn revoke(&mut self, _key: Option<u32>) {}
     /// Whether the peer is a process of this host. Then the link loses nothing while it lives.
-    fn is_local(&self) -> bool;
+    fn is_local(&self) -> bool {
+        false
+    }
     /// Whether the peer is a local process that has ended.
-    fn is_dead(&self) -> bool;
+    fn is_dead(&self) -> bool {
+        false
+    }
 }
 
 /// One packet in plain bytes, with its addresses: a datagram, or a packet handed on.
@@ -207,6 +263,27 @@ pub trait Inbox<M: Memory> {
     fn peek(&mut self) -> Option<Arrival<'_, Self::Payload<'_>>>;
     /// Discards the packet that `peek` gave.
     fn advance(&mut self);
+
+    /// The queue pair that the oldest packet is for, or `None` to end this round.
+    #[inline]
+    fn destination(&mut self) -> Option<u32> {
+        self.peek().map(|arrival| arrival.header.destination_qp)
+    }
+    /// The packet whose destination was just given, if it is a local [`Message`] that it
+    /// [can acknowledge](Self::can_acknowledge).
+    fn message(&mut self) -> Option<(Message, Self::Payload<'_>)> {
+        None
+    }
+    /// Whether the oldest packet can be acknowledged with no packet in return.
+    fn can_acknowledge(&self) -> bool {
+        false
+    }
+    /// Discards the oldest packet, and acknowledges it.
+    fn acknowledge(&mut self) {
+        self.advance();
+    }
+    /// Lets the sender see what has been acknowledged.
+    fn publish(&mut self) {}
     /// Tells a local sender that nothing answers its queue pair `source_qp`.
     fn bounce(&mut self, source_qp: u32);
 

@@ -36,6 +36,15 @@ impl<P: Platform> Engine<P> {
 
     /// Handles what is due, and asks the platform for the next wake-up.
     pub fn handle_timers(self: &Arc<Self>) {
+        while !self.handle_data_timers() {
+            lock(&self.timers.0).cm = None;
+            self.cm.handle_timers(self);
+        }
+    }
+
+    /// As [`handle_timers`](Self::handle_timers), but for the connection manager's, which can take
+    /// long. Returns false if those are due.
+    pub fn handle_data_timers(self: &Arc<Self>) -> bool {
         self.release_datagrams();
         let now = self.platform().now();
         while let Some((deadline, number)) = self.next_due(now) {
@@ -43,16 +52,16 @@ impl<P: Platform> Engine<P> {
                 qp.handle_timer(deadline);
             }
         }
-        if lock(&self.timers.0).cm.take_if(|deadline| *deadline <= now).is_some() {
-            self.cm.handle_timers(self);
-        }
+        self.mend_channels(now);
         let deadlines = lock(&self.timers.0);
         let first = deadlines.queue_pairs.peek().map(|Reverse((deadline, _))| *deadline);
         let next = first.into_iter().chain(deadlines.cm).min();
+        let is_done = deadlines.cm.is_none_or(|deadline| deadline > now);
         drop(deadlines);
-        if let Some(next) = next {
+        if let Some(next) = next.filter(|_| is_done) {
             self.platform().wake_at(next);
         }
+        is_done
     }
 
     fn next_due(&self, now: Instant) -> Option<(Instant, u32)> {

@@ -76,7 +76,7 @@ static AT_EXIT: extern "C" fn() = {
     extern "C" fn say_goodbye(_: *mut c_void) {
         BEFORE_GOODBYE.iter().filter_map(OnceLock::get).for_each(|finish| finish());
         LEAVER.store(gettid().as_raw_pid(), Ordering::SeqCst);
-        registry::started().for_each(|engine| engine.platform().say_goodbye());
+        registry::started().for_each(|engine| crate::thread::say_goodbye(engine.platform()));
     }
     install
 };

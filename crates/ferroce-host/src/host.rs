@@ -1,29 +1,37 @@
 //! One network namespace of a Linux host, as the engine's platform.
 
 use std::net::IpAddr;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
-use ferroce_engine::{Engine, Flow, Platform, Poller, PortPolicy};
+use ferroce_engine::{Dispatch, Engine, Flow, Invitation, Platform, Poller, PortPolicy};
+use ferroce_link::{AnyLink, LocalLink, Progress, Round, System};
 use ferroce_subnet::Subnet;
 use ferroce_types::{Instant, Result, Route};
-use rustix::time::ClockId;
 
+use crate::alarm::now;
 use crate::fork::Birth;
 use crate::instruments::{Console, Prepared};
 use crate::link_layer::offer_from_env;
-use crate::local::LocalLink;
+use crate::local::{Bell, Connection, Listener, Shared};
 use crate::namespace::Namespace;
 use crate::netlink::Network;
-use crate::progress::{Listener, Progress};
+use crate::pollers::{self, HABITS};
 use crate::random::Random;
-use crate::udp::{Membership, Wire};
-use crate::{EventSignal, HostLink, Region, directory, lock};
+use crate::udp::{Membership, Wire, WireLink};
+use crate::wakers::Wakers;
+use crate::{EventSignal, Region, directory, lock};
+
+type HostLink = AnyLink<Host, WireLink>;
 
 /// The engine's platform on Linux.
 pub struct Host {
     birth: Birth,
     engine: OnceLock<&'static Arc<Engine<Host>>>,
-    pub(crate) progress: Progress,
+    progress: Progress<Host>,
+    pub(crate) wakers: Wakers<Host>,
+    wire_dispatch: Mutex<Dispatch<Host>>,
     pub(crate) wire: OnceLock<Arc<Wire>>,
     pub(crate) network: Network,
     namespace: Arc<Namespace>,
@@ -47,13 +55,13 @@ impl Drop for Claim {
         if let Held::Name(host, listener) = &self.0
             && !host.is_inherited()
         {
-            host.progress.switchboard.close(listener);
+            host.wakers.switchboard.close(listener);
         }
     }
 }
 
 impl Host {
-    /// Starts the engine of the calling thread's namespace, and its progress thread.
+    /// Starts the engine of the calling thread's namespace. Its progress thread must follow.
     pub(crate) fn start(subnet: Option<Subnet>) -> Result<&'static Arc<Engine<Self>>> {
         let instruments = Prepared::from_env()?;
         let namespace = Arc::new(Namespace::current()?);
@@ -62,7 +70,13 @@ impl Host {
         let random = Random::default();
         let console = Console::open(&namespace, random.next())?;
         let host = Self {
-            progress: Progress::new(network.monitor(), &console, instruments.capture_identity())?,
+            progress: Progress::default(),
+            wakers: Wakers::new(
+                network.monitor(),
+                console.as_fd(),
+                instruments.capture_identity(),
+            )?,
+            wire_dispatch: Mutex::default(),
             console,
             birth: Birth::now(),
             engine: OnceLock::new(),
@@ -79,7 +93,6 @@ impl Host {
         engine.platform().engine.get_or_init(|| engine);
         instruments.install(engine);
         engine.set_interfaces(interfaces);
-        engine.platform().start_progress_thread()?;
         Ok(engine)
     }
 
@@ -124,9 +137,9 @@ impl Host {
             return Ok(wire);
         }
         let wire = Wire::open(Arc::clone(&self.namespace))?;
-        self.progress.register_wire(&wire)?;
+        self.wakers.register_wire(&wire)?;
         let wire = self.wire.get_or_init(|| wire);
-        self.progress.watch_wire(wire);
+        self.wakers.watch_wire(wire);
         blocks.iter().for_each(|block| wire.adopt_block(*block));
         Ok(wire)
     }
@@ -144,7 +157,7 @@ impl Platform for Host {
     }
 
     fn wake_at(&self, deadline: Instant) {
-        self.progress.alarm.set(deadline);
+        self.wakers.alarm.set(deadline);
     }
 
     fn random(&self) -> u64 {
@@ -162,7 +175,7 @@ impl Platform for Host {
 
     fn claim(&self, name: &str) -> Result<Option<Claim>> {
         let Some(socket) = directory::claim(&self.namespace, name)? else { return Ok(None) };
-        let listener = self.progress.switchboard.listen(socket)?;
+        let listener = self.wakers.switchboard.listen(socket)?;
         Ok(Some(Claim(Held::Name(self.engine().platform(), listener))))
     }
 
@@ -175,12 +188,12 @@ impl Platform for Host {
     }
 
     fn was_sought(&self, claim: &Claim) -> bool {
-        matches!(&claim.0, Held::Name(_, listener) if self.progress.switchboard.was_sought(listener))
+        matches!(&claim.0, Held::Name(_, listener) if self.wakers.switchboard.was_sought(listener))
     }
 
     fn local_link(&self, name: &str) -> Result<Option<HostLink>> {
         let Some(socket) = directory::connect(&self.namespace, name)? else { return Ok(None) };
-        let peer = self.progress.switchboard.link(socket, self.random())?;
+        let peer = self.wakers.switchboard.link(socket, self.random())?;
         Ok(Some(HostLink::Local(LocalLink::new(peer))))
     }
 
@@ -221,9 +234,15 @@ impl Platform for Host {
         self.network.may_bind_privileged_ports()
     }
 
-    #[inline]
-    fn progress(&self, polling: bool) -> Poller {
-        self.poll(polling)
+    #[inline(always)]
+    fn progress(engine: &Arc<Engine<Self>>, polling: bool) -> Poller {
+        HABITS.with(|habits| {
+            if habits.poller.get() == Poller::ANY {
+                habits.poller.set(pollers::enrol());
+            }
+            ferroce_link::poll(engine, habits, polling);
+            habits.poller.get()
+        })
     }
 
     fn idle<T>(&self, wait: impl FnOnce() -> T) -> T {
@@ -231,17 +250,69 @@ impl Platform for Host {
         wait()
     }
 
-    fn expect_sleep(&self) {
-        self.hand_over();
+    fn deliver(engine: &Arc<Engine<Self>>, done: impl Fn() -> bool) {
+        HABITS.with(|habits| ferroce_link::deliver(engine, habits, done));
     }
 
-    fn spin(&self, done: impl FnMut() -> bool) -> bool {
-        self.poll_until(done)
+    fn expect_sleep(engine: &Arc<Engine<Self>>) {
+        HABITS.with(|habits| ferroce_link::hand_over(engine, habits));
+    }
+
+    fn spin(engine: &Arc<Engine<Self>>, done: impl FnMut() -> bool) -> bool {
+        HABITS.with(|habits| ferroce_link::spin(engine, habits, done))
+    }
+
+    fn invite(
+        link: &HostLink,
+        sender: u32,
+        receiver: u32,
+        signal: &EventSignal,
+    ) -> Option<Arc<dyn Invitation>> {
+        link.invite(sender, receiver, signal)
     }
 }
 
-#[inline]
-pub(crate) fn now() -> Instant {
-    let time = rustix::time::clock_gettime(ClockId::Monotonic);
-    Instant(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+impl System for Host {
+    type Segment = Shared;
+    type Socket = Connection;
+    type Bell = Bell;
+
+    const SPIN: Duration = Duration::from_micros(50);
+
+    #[inline(always)]
+    fn shared(&self) -> &Progress<Self> {
+        &self.progress
+    }
+
+    fn kick(&self) {
+        self.wakers.kick();
+    }
+
+    fn ring(bell: &Bell) {
+        bell.ring();
+    }
+
+    fn poll_timers(engine: &Arc<Engine<Self>>) {
+        if engine.platform().wakers.alarm.take_due() && !engine.handle_data_timers() {
+            engine.platform().kick();
+        }
+    }
+
+    #[inline(never)]
+    fn receive_from_wire(engine: &Arc<Engine<Self>>, woken: bool) -> Round {
+        let host = engine.platform();
+        let worked = host.wire.get().is_some_and(|wire| {
+            wire.receive(woken, |inbox| engine.receive(&mut lock(&host.wire_dispatch), inbox))
+        });
+        // Whatever comes for a program that makes no calls is likely to be one-sided.
+        Round { worked, one_sided: worked, ..Round::default() }
+    }
+
+    fn watch_wire(&self) {
+        self.wire.get().inspect(|wire| self.wakers.watch_wire(wire));
+    }
+
+    fn handle_misdelivery(&self) {
+        self.wire.get().inspect(|wire| wire.handle_misdelivery());
+    }
 }

@@ -11,7 +11,7 @@ use rustix::thread::CapabilitySet;
 
 use crate::fork::PerProcess;
 use crate::namespace::Namespace;
-use crate::{Host, init_logging, lock, subnet_from_env};
+use crate::{Host, init_logging, lock, subnet_from_env, thread};
 
 static ENGINES: PerProcess<Engines> = PerProcess::new();
 
@@ -65,6 +65,7 @@ fn look_up(subnet: impl FnOnce() -> Result<Option<Subnet>>) -> Result<&'static A
         Some(engine) => engine,
         None => {
             let engine = Host::start(subnet()?)?;
+            thread::start(engine, reset_devices)?;
             links().last().inspect(|last| _ = last.entry.set((engine, Box::default())));
             engine
         }

@@ -1,259 +1,208 @@
-//! The link between processes of one host: it keeps order, loses nothing, and can be full.
+//! What the kernel does for the link between processes of one host: sockets, and pulls.
 
-use std::collections::VecDeque;
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
 
-use ferroce_engine::{Arrival, Flow, Inbox, Origin, Parcel};
-use ferroce_transport::{Fault, Gather, Memory, Payload, Piece};
-use ferroce_types::Mtu;
-use ferroce_wire::Header;
+use ferroce_link::{Peer, Pull, Pulled, Socket, Ticket, Words};
+use ferroce_transport::{Fault, Memory};
 
+use crate::platform::Flag;
+use crate::segment::{MAPPED_AT, Mapping};
 use crate::world::{Event, Shared, World};
-use crate::{Buffer, lock};
+use crate::{Buffer, Sim, ambush, lock};
 
-const HEADER_BYTES: u32 = 64;
+/// A pull copies this much at a time, and another thread may run in between.
+const STEP: usize = 4096;
 
-/// The sizes of the local link. Small ones make its rare paths common.
-#[derive(Clone, Copy, Debug)]
-pub struct RingShape {
-    /// The bytes that may wait in one direction: more than `most_copied`.
-    pub capacity: u32,
-    /// The largest payload in one record: a multiple of 4096.
-    pub most_copied: u32,
-    /// From this size on the receiver pulls a payload from the sender's memory.
-    pub least_lent: u32,
-    /// The largest payload in one loan: a multiple of 4096.
-    pub most_lent: u32,
-    /// The longest that a process takes to notice a record.
-    pub latency: Duration,
+/// One side of a link. The other side's index differs in its lowest bit.
+pub struct LinkEnd {
+    pub process: usize,
+    /// `None` once the process has let go of it.
+    pub peer: Option<Arc<Peer<Sim>>>,
+    pub mapping: Mapping,
+    is_severed: bool,
+    /// The memory that it has lent. The top half of an address is a place here, counted from 1.
+    lent: Vec<Buffer>,
 }
 
-impl Default for RingShape {
-    fn default() -> Self {
-        let latency = Duration::from_micros(5);
-        Self {
-            capacity: 12 << 10,
-            most_copied: 4096,
-            least_lent: 16 << 10,
-            most_lent: 8192,
-            latency,
-        }
-    }
+/// The socket of one side.
+pub struct Connection {
+    world: Weak<Mutex<World>>,
+    end: usize,
 }
 
-#[derive(Default)]
-pub struct Ring {
-    records: VecDeque<Record>,
-    used: u32,
-    /// The queue pairs that found no room.
-    pub waiting: Vec<u32>,
-    /// Whether the receiver is already due to look.
-    announced: bool,
-    /// Whether the sender knows that the receiver has ended.
-    pub is_dead: bool,
-}
-
-pub struct Record {
-    header: Header,
-    flow: Option<Flow>,
-    burst_mtu: Option<Mtu>,
-    origin: Origin,
-    body: Body,
-}
-
-pub enum Body {
-    Copied(Vec<u8>),
-    Lent { pieces: Vec<Lent>, revoked: bool },
-    Bounce,
-}
-
-pub struct Lent {
-    memory: Buffer,
-    offset: u64,
-    length: u32,
-    key: u32,
-}
-
-impl Body {
-    pub fn lend(payload: impl Gather<Buffer>) -> Result<Self, Fault> {
-        let mut pieces = Vec::new();
-        payload.for_each(|piece| {
-            let Piece::Memory { memory, offset, length, key } = piece else {
-                unreachable!("inline data is too small to be lent");
-            };
-            memory.read(offset, &mut [0])?;
-            pieces.push(Lent { memory: memory.clone(), offset, length, key });
-            Ok(())
-        })?;
-        Ok(Self::Lent { pieces, revoked: false })
-    }
-}
-
-impl Record {
-    pub fn parcel(parcel: &Parcel<'_>) -> Self {
-        let Parcel { header, flow, payload, origin } = *parcel;
-        let body = Body::Copied(payload.into());
-        Self { header: *header, flow: Some(*flow), burst_mtu: None, origin, body }
-    }
-
-    pub fn burst(header: &Header, mtu: Mtu, body: Body) -> Self {
-        Self { header: *header, flow: None, burst_mtu: Some(mtu), origin: Origin::Local, body }
-    }
-
-    pub fn bounce(destination_qp: u32) -> Self {
-        Self::burst(&Header { destination_qp, ..Header::default() }, Mtu::default(), Body::Bounce)
-    }
-
-    fn size(&self) -> u32 {
-        HEADER_BYTES + if let Body::Copied(bytes) = &self.body { bytes.len() as u32 } else { 0 }
-    }
-}
-
-impl Ring {
-    /// Whether `length` more bytes fit. If not, `source_qp` is resumed once they may.
-    pub fn reserve(&mut self, source_qp: u32, length: u32, shape: RingShape) -> bool {
-        let fits = self.used + HEADER_BYTES + length <= shape.capacity;
-        if !fits && !self.waiting.contains(&source_qp) {
-            self.waiting.push(source_qp);
-        }
-        fits
-    }
-
-    pub fn revoke(&mut self, source_qp: u32, key: Option<u32>) {
-        for record in self.records.iter_mut().filter(|it| it.header.source_qp == source_qp) {
-            if let Body::Lent { pieces, revoked } = &mut record.body {
-                *revoked |= pieces.iter().any(|piece| key.is_none_or(|key| key == piece.key));
-            }
-        }
-    }
+/// Another process's descriptor.
+pub struct Bell {
+    world: Weak<Mutex<World>>,
+    end: usize,
+    flag: Flag,
 }
 
 impl World {
-    pub fn ring(&mut self, from: usize, to: usize) -> &mut Ring {
-        self.rings.get_mut(&(from, to)).expect("a link has a ring each way")
-    }
-
-    pub fn write_record(&mut self, from: usize, to: usize, record: Record) {
-        if !self.processes[from].is_dead {
-            let ring = self.ring(from, to);
-            ring.used += record.size();
-            ring.records.push_back(record);
-            self.announce(from, to);
+    /// The link that `process` sends on to `other`, which it makes if there is none.
+    pub fn link(&mut self, world: &Shared, process: usize, other: usize) -> Arc<Peer<Sim>> {
+        let known = self.first_links.get(&(process, other));
+        if let Some(peer) = known.and_then(|end| self.ends[*end].peer.clone()) {
+            return peer;
         }
-    }
-
-    fn announce(&mut self, from: usize, to: usize) {
-        if !std::mem::replace(&mut self.ring(from, to).announced, true) {
-            let delay = self.random.up_to(self.ring_shape.latency);
-            self.schedule(delay, to, Event::Records(from));
+        let (first, mappings) = (self.ends.len(), Mapping::pair(self.ring_shape));
+        let socket = |end| Connection { world: Arc::downgrade(world), end };
+        let own = Arc::new(Peer::create(
+            mappings[0].clone(),
+            socket(first),
+            self.random.bits(),
+            0,
+            false,
+        ));
+        let peers =
+            [Arc::clone(&own), Arc::new(Peer::open(mappings[1].clone(), socket(first + 1), 0))];
+        for ((process, peer), mapping) in [process, other].into_iter().zip(peers).zip(mappings) {
+            let (peer, lent) = (Some(peer), Vec::new());
+            self.ends.push(LinkEnd { process, peer, mapping, is_severed: false, lent });
         }
-    }
-}
-
-/// The records of one round. Each stays in the ring, where it can be revoked, until its turn.
-pub struct RingInbox<'a> {
-    world: &'a Shared,
-    from: usize,
-    to: usize,
-    budget: usize,
-    record: Option<Record>,
-    pub bounced: Vec<u32>,
-}
-
-impl<'a> RingInbox<'a> {
-    pub fn new(world: &'a Shared, from: usize, to: usize, budget: usize) -> Self {
-        Self { world, from, to, budget, record: None, bounced: Vec::new() }
+        // Two that call each other at once have two links.
+        if self.random.chance(80) {
+            self.first_links.entry((other, process)).or_insert(first + 1);
+        }
+        self.first_links.insert((process, other), first);
+        own
     }
 
-    fn load(&mut self) -> Option<Record> {
-        let mut world = lock(self.world);
-        loop {
-            self.budget = self.budget.checked_sub(1)?;
-            let ring = world.ring(self.from, self.to);
-            let mut record = ring.records.pop_front()?;
-            ring.used -= record.size();
-            match &mut record.body {
-                Body::Bounce => {
-                    self.bounced.push(record.header.destination_qp);
-                    continue;
-                }
-                Body::Lent { revoked, .. } => *revoked |= world.processes[self.from].is_dead,
-                Body::Copied(_) => {}
+    /// Ends the link that `end` is a side of.
+    pub fn sever(&mut self, end: usize) {
+        for end in [end, end ^ 1] {
+            if !std::mem::replace(&mut self.ends[end].is_severed, true) {
+                self.wake(end, Event::HangUp(end));
             }
-            tracing::trace!("ring {} to {}: {:?}", self.from, self.to, record.header);
-            return Some(record);
         }
+    }
+
+    /// Has the process at `end` handle an event in a moment.
+    fn wake(&mut self, end: usize, event: Event) {
+        let delay = self.random.up_to(self.ring_shape.latency);
+        self.schedule(delay, self.ends[end].process, event);
+    }
+
+    fn is_alive(&self, end: usize) -> bool {
+        !self.processes[self.ends[end].process].is_dead
     }
 }
 
-impl Drop for RingInbox<'_> {
-    fn drop(&mut self) {
-        let mut world = lock(self.world);
-        let ring = world.ring(self.from, self.to);
-        ring.announced = false;
-        let (has_more, is_awaited) = (!ring.records.is_empty(), !ring.waiting.is_empty());
-        if has_more {
-            world.announce(self.from, self.to);
-        }
-        if is_awaited {
-            let latency = world.ring_shape.latency;
-            let delay = world.random.up_to(latency);
-            world.schedule(delay, self.from, Event::Room(self.to));
-        }
-    }
-}
-
-impl Inbox<Buffer> for RingInbox<'_> {
-    type Payload<'b>
-        = &'b Body
-    where
-        Self: 'b;
-
-    fn peek(&mut self) -> Option<Arrival<'_, &Body>> {
-        if self.record.is_none() {
-            self.record = self.load();
-        }
-        let Record { header, flow, burst_mtu, origin, body } = self.record.as_ref()?;
-        let (flow, burst_mtu, origin) = (flow.as_ref(), *burst_mtu, *origin);
-        Some(Arrival { header, flow, burst_mtu, origin, payload: body })
+impl Connection {
+    fn with<T: Default>(&self, work: impl FnOnce(&mut World) -> T) -> T {
+        self.world.upgrade().map(|world| work(&mut lock(&world))).unwrap_or_default()
     }
 
-    fn advance(&mut self) {
-        self.record = None;
+    /// Sends a message to the other side, unless the link has ended.
+    fn send(&self, event: Event) -> bool {
+        self.with(|world| {
+            let is_open = !world.ends[self.end].is_severed;
+            is_open.then(|| world.wake(self.end ^ 1, event)).is_some()
+        })
     }
 
-    fn bounce(&mut self, source_qp: u32) {
-        lock(self.world).write_record(self.to, self.from, Record::bounce(source_qp));
-    }
-}
-
-impl Payload<Buffer> for &Body {
-    fn length(&self) -> u32 {
-        match self {
-            Body::Copied(bytes) => bytes.len() as u32,
-            Body::Lent { pieces, .. } => pieces.iter().map(|piece| piece.length).sum(),
-            Body::Bounce => 0,
-        }
-    }
-
-    fn copy_to(&self, start: u32, length: u32, memory: &Buffer, offset: u64) -> Result<(), Fault> {
-        match self {
-            Body::Copied(bytes) => bytes.as_slice().copy_to(start, length, memory, offset),
-            Body::Lent { pieces, revoked: false } => {
-                let mut bytes = Vec::new();
-                for piece in pieces {
-                    let filled = bytes.len();
-                    bytes.resize(filled + piece.length as usize, 0);
-                    piece.memory.read(piece.offset, &mut bytes[filled..])?;
-                }
-                bytes.as_slice().copy_to(start, length, memory, offset)
+    /// Fills `into` from an address of the other side.
+    fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
+        self.with(|world| {
+            let (other, is_alive) = (&world.ends[self.end ^ 1], world.is_alive(self.end ^ 1));
+            if !is_alive || !world.may_pull {
+                None
+            } else if (address, into.len()) == (MAPPED_AT, 8) {
+                into.copy_from_slice(&other.mapping.word(0).load(Relaxed).to_ne_bytes());
+                Some(())
+            } else {
+                let memory = other.lent.get((address >> 32).checked_sub(1)? as usize)?;
+                let offset = address & u64::from(u32::MAX);
+                (offset + into.len() as u64 <= memory.length())
+                    .then(|| memory.read(offset, into).ok())?
             }
-            _ => Err(Fault::Withdrawn),
-        }
+        })
+    }
+}
+
+impl Socket<Sim> for Connection {
+    fn process(&self) -> i32 {
+        self.with(|world| world.ends[self.end ^ 1].process as i32)
     }
 
-    fn read(&self, into: &mut [u8]) -> Result<(), Fault> {
-        let Body::Copied(bytes) = self else { return Err(Fault::Withdrawn) };
-        Payload::<Buffer>::read(&bytes.as_slice(), into)
+    fn is_trusted(&self) -> bool {
+        true
+    }
+
+    fn ring(&self) {
+        self.send(Event::Doorbell(self.end ^ 1));
+    }
+
+    fn sever(&self) {
+        self.with(|world| world.sever(self.end));
+    }
+
+    fn has_hung_up(&self) -> bool {
+        self.with(|world| world.ends[self.end].is_severed)
+    }
+
+    fn pass(&self, ticket: Ticket, flag: &Flag) -> bool {
+        let bell = Bell { world: self.world.clone(), end: self.end, flag: flag.clone() };
+        self.send(Event::Bell(self.end ^ 1, ticket, bell))
+    }
+
+    fn lend(&self, memory: &Buffer, offset: u64, _: u32) -> Result<u64, Fault> {
+        memory.read(offset, &mut [0])?;
+        Ok(self.with(|world| {
+            let lent = &mut world.ends[self.end].lent;
+            lent.push(memory.clone());
+            (lent.len() as u64) << 32 | offset
+        }))
+    }
+
+    fn read_word(&self, address: u64) -> Option<u64> {
+        let mut word = [0; 8];
+        self.read(address, &mut word).map(|()| u64::from_ne_bytes(word))
+    }
+
+    fn pull(&self, mapping: &Mapping, pull: Pull<'_, Buffer>) -> Result<Pulled, Fault> {
+        ambush::step();
+        let word = |index: usize| mapping.word(pull.list + 8 * index).load(Relaxed);
+        let ranges: Vec<_> = (0..pull.ranges).map(|it| (word(2 * it), word(2 * it + 1))).collect();
+        let (body, whole) = (8..8 + pull.body as usize, 16 + pull.body as usize + pull.tail.len());
+        let mut bytes = Vec::new();
+        'ranges: for (mut address, mut left) in ranges {
+            while left > 0 && bytes.len() < whole {
+                ambush::step();
+                let start = bytes.len();
+                let length = (left as usize).min(STEP).min(whole - start);
+                bytes.resize(start + length, 0);
+                if self.read(address, &mut bytes[start..]).is_none() {
+                    bytes.truncate(start);
+                    break 'ranges;
+                }
+                let landed =
+                    start.clamp(body.start, body.end)..bytes.len().clamp(body.start, body.end);
+                if !landed.is_empty() {
+                    pull.memory.write(pull.at + landed.start as u64 - 8, &bytes[landed])?;
+                }
+                (address, left) = (address.wrapping_add(length as u64), left - length as u64);
+            }
+        }
+        let word = |start| bytes.get(start..)?.first_chunk().copied().map(u64::from_ne_bytes);
+        if let Some(done) = word(whole - 8) {
+            pull.tail.copy_from_slice(&bytes[body.end..whole - 8]);
+            mapping.word(pull.done).store(done, Relaxed);
+            self.with(|world| world.counts.pulls += 1);
+        }
+        ambush::step();
+        Ok(Pulled { proof: word(0).unwrap_or(0), is_whole: bytes.len() == whole })
+    }
+}
+
+impl Bell {
+    /// Gives the token, in a moment: the ringer may lose its core after it has claimed.
+    pub(crate) fn ring(&self) {
+        let Some(world) = self.world.upgrade() else { return };
+        let mut world = lock(&world);
+        if world.is_alive(self.end ^ 1) && !world.loses_tokens {
+            world.counts.direct_wake_ups += 1;
+            world.wake(self.end, Event::Token(self.flag.clone()));
+        }
     }
 }

@@ -1,36 +1,60 @@
 //! One simulated process's view of its host.
 
 use std::net::IpAddr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ferroce_engine::{Flow, Platform, Poller, PortPolicy, Signal};
+use ferroce_engine::{Engine, Flow, Invitation, Platform, Poller, PortPolicy, Signal};
+use ferroce_link::{AnyLink, Habits, LocalLink, Progress, Round, System};
 use ferroce_types::{Instant, Result, Route, ensure};
 
-use crate::link::{SimLink, Way};
+use crate::local::{Bell, Connection};
+use crate::segment::Mapping;
+use crate::wire_link::WireLink;
 use crate::world::{Event, Holder, LOOPBACK, Shared, address};
 use crate::{Buffer, lock};
+
+type SimLink = AnyLink<Sim, WireLink>;
 
 /// The engine's platform in a simulation.
 pub struct Sim {
     world: Shared,
     process: usize,
     woken: Arc<AtomicBool>,
+    progress: Progress<Self>,
+    /// The program's thread that makes the calls, and the habits of those that are not in one.
+    thread: AtomicU8,
+    habits: Mutex<Vec<Habits>>,
 }
 
 impl Sim {
     pub(crate) fn new(world: &Shared, process: usize) -> Self {
-        Self { world: Arc::clone(world), process, woken: Arc::default() }
+        let (woken, progress, thread, habits) = Default::default();
+        Self { world: Arc::clone(world), process, woken, progress, thread, habits }
+    }
+
+    /// Has the calls from now on come from the program's thread with this number.
+    pub fn switch_to(&self, thread: u8) {
+        self.thread.store(thread, Relaxed);
+    }
+
+    /// Runs `call` as the current thread, unless the process has ended.
+    fn call<T: Default>(&self, call: impl FnOnce(&Habits) -> T) -> T {
+        if lock(&self.world).processes[self.process].is_dead {
+            return T::default();
+        }
+        let thread = Poller(self.thread.load(Relaxed));
+        let known = lock(&self.habits).extract_if(.., |it| it.poller.get() == thread).next();
+        let habits = known.unwrap_or(Habits::new(thread));
+        let result = call(&habits);
+        lock(&self.habits).push(habits);
+        result
     }
 
     /// Whether any of the process's descriptors has become readable since the last call.
     pub fn take_wake_up(&self) -> bool {
         self.woken.swap(false, Relaxed)
-    }
-
-    fn link(&self, way: Way) -> SimLink {
-        SimLink { world: Arc::clone(&self.world), process: self.process, way }
     }
 
     fn hold(&self, held: Held) -> Claim {
@@ -61,8 +85,9 @@ impl Drop for Claim {
 }
 
 /// A non-blocking descriptor.
+#[derive(Clone)]
 pub struct Flag {
-    tokens: AtomicU32,
+    tokens: Arc<AtomicU32>,
     woken: Arc<AtomicBool>,
 }
 
@@ -117,7 +142,7 @@ impl Platform for Sim {
     }
 
     fn signal(&self) -> Result<Flag> {
-        Ok(Flag { tokens: 0.into(), woken: Arc::clone(&self.woken) })
+        Ok(Flag { tokens: Arc::default(), woken: Arc::clone(&self.woken) })
     }
 
     fn is_inherited(&self) -> bool {
@@ -157,10 +182,11 @@ impl Platform for Sim {
     fn local_link(&self, name: &str) -> Result<Option<SimLink>> {
         let mut world = lock(&self.world);
         let Some(holder) = world.host_of(self.process).names.get(name) else { return Ok(None) };
-        let peer = holder.process;
-        world.rings.entry((self.process, peer)).or_default();
-        world.rings.entry((peer, self.process)).or_default();
-        Ok(Some(self.link(Way::Local(peer))))
+        let other = holder.process;
+        if world.processes[self.process].is_dead {
+            return Ok(None);
+        }
+        Ok(Some(AnyLink::Local(LocalLink::new(world.link(&self.world, self.process, other)))))
     }
 
     fn open_wire(&self) -> Result<()> {
@@ -173,7 +199,8 @@ impl Platform for Sim {
     }
 
     fn wire_link(&self, flow: &Flow, _: u32) -> Result<SimLink> {
-        self.open_wire().map(|()| self.link(Way::Wire(*flow)))
+        let link = WireLink { world: Arc::clone(&self.world), process: self.process, flow: *flow };
+        self.open_wire().map(|()| AnyLink::Wire(link))
     }
 
     fn wire_capacity(&self) -> u32 {
@@ -213,13 +240,68 @@ impl Platform for Sim {
         false
     }
 
-    fn progress(&self, _: bool) -> Poller {
-        Poller::ANY
+    fn progress(engine: &Arc<Engine<Self>>, polling: bool) -> Poller {
+        engine.platform().call(|habits| {
+            ferroce_link::poll(engine, habits, polling);
+            habits.poller.get()
+        })
     }
 
-    fn expect_sleep(&self) {}
-
-    fn spin(&self, mut done: impl FnMut() -> bool) -> bool {
-        done()
+    fn deliver(engine: &Arc<Engine<Self>>, done: impl Fn() -> bool) {
+        engine.platform().call(|habits| ferroce_link::deliver(engine, habits, done));
     }
+
+    fn expect_sleep(engine: &Arc<Engine<Self>>) {
+        engine.platform().call(|habits| ferroce_link::hand_over(engine, habits));
+    }
+
+    fn spin(engine: &Arc<Engine<Self>>, done: impl FnMut() -> bool) -> bool {
+        engine.platform().call(|habits| ferroce_link::spin(engine, habits, done))
+    }
+
+    fn invite(
+        link: &SimLink,
+        sender: u32,
+        receiver: u32,
+        flag: &Flag,
+    ) -> Option<Arc<dyn Invitation>> {
+        link.invite(sender, receiver, flag)
+    }
+
+    fn predicts(&self) -> bool {
+        lock(&self.world).predicts
+    }
+}
+
+/// Packets from other hosts and timers are events of their own, so polls find none.
+impl System for Sim {
+    type Segment = Mapping;
+    type Socket = Connection;
+    type Bell = Bell;
+
+    /// The clock stands still in a call.
+    const SPIN: Duration = Duration::ZERO;
+
+    fn shared(&self) -> &Progress<Self> {
+        &self.progress
+    }
+
+    fn kick(&self) {
+        let mut world = lock(&self.world);
+        let latency = world.ring_shape.latency;
+        let delay = world.random.up_to(latency);
+        world.schedule(delay, self.process, Event::Kick);
+    }
+
+    fn ring(bell: &Bell) {
+        bell.ring();
+    }
+
+    fn poll_timers(_: &Arc<Engine<Self>>) {}
+
+    fn receive_from_wire(_: &Arc<Engine<Self>>, _: bool) -> Round {
+        Round::default()
+    }
+
+    fn watch_wire(&self) {}
 }

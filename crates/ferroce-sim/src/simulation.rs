@@ -5,14 +5,15 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ferroce_engine::{Dispatch, Engine, Flow};
+use ferroce_engine::{Dispatch, Engine, Flow, Signal};
+use ferroce_link::{AnyLink, Attendant};
 use ferroce_types::Instant;
 use ferroce_wire::Header;
 
-use crate::local::RingInbox;
+use crate::segment::Mapping;
 use crate::wire::Datagram;
 use crate::world::{self, Event, Host, LOOPBACK, ProcessState, Shared, World};
-use crate::{RingShape, Sim, Weather, lock};
+use crate::{Counts, RingShape, Sim, Weather, lock};
 
 /// What a socket holds for a process that does not read.
 const SOCKET_PACKETS: usize = 184;
@@ -28,7 +29,9 @@ pub struct Simulation {
 
 struct Running {
     engine: Arc<Engine<Sim>>,
-    dispatch: Dispatch<Sim>,
+    attendant: Attendant<Sim>,
+    /// How often its progress thread has waited.
+    waits: u64,
     wire_dispatch: Dispatch<Sim>,
 }
 
@@ -76,6 +79,37 @@ impl Simulation {
         lock(&self.world).ring_shape = shape;
     }
 
+    /// Says whether processes may read each other's memory, so that payloads can be lent.
+    pub fn set_may_pull(&mut self, may_pull: bool) {
+        lock(&self.world).may_pull = may_pull;
+    }
+
+    /// Says whether a process that has claimed the right to wake another then fails to.
+    pub fn set_loses_tokens(&mut self, loses_tokens: bool) {
+        lock(&self.world).loses_tokens = loses_tokens;
+    }
+
+    /// Says whether new queue pairs use header prediction.
+    pub fn set_predicts(&mut self, predicts: bool) {
+        lock(&self.world).predicts = predicts;
+    }
+
+    /// What the local links have done.
+    pub fn counts(&self) -> Counts {
+        lock(&self.world).counts
+    }
+
+    /// The memory of each link that a process has.
+    pub(crate) fn mappings(&self, process: usize) -> Vec<Mapping> {
+        let world = lock(&self.world);
+        world
+            .ends
+            .iter()
+            .filter(|end| end.process == process)
+            .map(|end| end.mapping.clone())
+            .collect()
+    }
+
     /// Shows each packet between hosts to `passes`, and drops it if that says no.
     pub fn set_filter(&mut self, passes: impl FnMut(&Header, &[u8]) -> bool + Send + 'static) {
         lock(&self.world).filter = Some(Box::new(passes));
@@ -120,8 +154,13 @@ impl Simulation {
         let engine = Arc::new(Engine::new(Sim::new(&self.world, index)));
         let interfaces = lock(&self.world).interfaces(host);
         engine.set_interfaces(interfaces);
-        let (dispatch, wire_dispatch) = (Dispatch::default(), Dispatch::default());
-        self.running.push(Some(Running { engine: Arc::clone(&engine), dispatch, wire_dispatch }));
+        let (attendant, waits, wire_dispatch) = Default::default();
+        self.running.push(Some(Running {
+            engine: Arc::clone(&engine),
+            attendant,
+            waits,
+            wire_dispatch,
+        }));
         Process { index, host, engine }
     }
 
@@ -130,12 +169,16 @@ impl Simulation {
         let mut world = lock(&self.world);
         world.processes[process].is_dead = true;
         world.host_of(process).names.retain(|_, holder| holder.process != process);
-        let links = world.rings.keys().filter(|(from, _)| *from == process);
-        for peer in links.map(|(_, to)| *to).collect::<Vec<_>>() {
-            let delay = world.random.up_to(Duration::from_micros(200));
-            world.schedule(delay, peer, Event::HangUp(process));
+        let mut peers = Vec::new();
+        for end in 0..world.ends.len() {
+            if world.ends[end].process == process {
+                world.sever(end);
+                world.ends[end].mapping.unmap();
+                peers.extend(world.ends[end].peer.take());
+            }
         }
         drop(world);
+        peers.iter().for_each(|peer| peer.mark_dead());
         self.running[process] = None;
     }
 
@@ -197,35 +240,37 @@ impl Simulation {
     }
 
     fn handle(&mut self, process: usize, event: Event) {
-        let Some(Running { engine, dispatch, wire_dispatch }) = &mut self.running[process] else {
+        let Some(Running { engine, attendant, waits, wire_dispatch }) = &mut self.running[process]
+        else {
             return;
         };
-        let mut read_ring = |peer, budget| {
-            let mut inbox = RingInbox::new(&self.world, peer, process, budget);
-            engine.receive(dispatch, &mut inbox);
-            inbox.bounced.iter().for_each(|number| engine.handle_bounce(*number));
-        };
+        let peer_at = |end: usize| lock(&self.world).ends[end].peer.clone();
         match event {
-            Event::Records(peer) => {
-                let budget = lock(&self.world).random.pick(&[1, 2, 8, 64]);
-                read_ring(peer, budget);
+            Event::Doorbell(end) => {
+                lock(&self.world).counts.doorbells += 1;
+                peer_at(end).inspect(|peer| attendant.handle_doorbell(engine.platform(), peer));
             }
-            Event::HangUp(peer) => {
-                read_ring(peer, usize::MAX);
-                lock(&self.world).ring(process, peer).is_dead = true;
-                engine.handle_peer_death();
+            Event::Bell(end, ticket, bell) => {
+                peer_at(end).inspect(|peer| AnyLink::take_bell(engine, peer, ticket, bell));
             }
-            Event::Room(peer) => {
-                let waiting = std::mem::take(&mut lock(&self.world).ring(process, peer).waiting);
-                waiting.into_iter().for_each(|number| engine.resume(number));
+            Event::HangUp(end) => {
+                let peer = lock(&self.world).ends[end].peer.take();
+                attendant.handle_hang_ups(engine, peer.as_slice());
             }
-            Event::Datagram(datagram) => engine.receive(wire_dispatch, &mut datagram.open()),
+            Event::Timeout(wait) if wait != *waits => return,
+            Event::Kick | Event::Timeout(_) => {}
+            Event::Token(flag) => return flag.raise(),
+            Event::Datagram(datagram) => {
+                return engine.receive(wire_dispatch, &mut datagram.open());
+            }
             Event::Alarm(deadline) => {
                 let due = lock(&self.world).processes[process].alarm.take_if(|at| *at == deadline);
-                if due.is_some() {
-                    engine.handle_timers();
-                }
+                return due.into_iter().for_each(|_| engine.handle_timers());
             }
+        }
+        *waits += 1;
+        if let Some(timeout) = attendant.attend(engine) {
+            lock(&self.world).schedule(timeout, process, Event::Timeout(*waits));
         }
     }
 }

@@ -5,9 +5,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ferroce_link::Ticket;
 use ferroce_types::{Instant, Interface};
 
-use crate::local::Ring;
+use crate::local::{Bell, LinkEnd};
+use crate::platform::Flag;
 use crate::wire::{Datagram, Filter};
 use crate::{Random, RingShape, Weather};
 
@@ -24,8 +26,15 @@ pub struct World {
     scheduled: u64,
     pub hosts: Vec<Host>,
     pub processes: Vec<ProcessState>,
-    /// The rings, by sender and receiver.
-    pub rings: BTreeMap<(usize, usize), Ring>,
+    pub ends: Vec<LinkEnd>,
+    /// The end that one process sends on to another.
+    pub first_links: BTreeMap<(usize, usize), usize>,
+    /// Whether processes may read each other's memory.
+    pub may_pull: bool,
+    /// Whether a process that should wake another directly is stopped just before.
+    pub loses_tokens: bool,
+    pub predicts: bool,
+    pub counts: Counts,
     pub ring_shape: RingShape,
     pub weather: Weather,
     pub filter: Option<Filter>,
@@ -34,12 +43,26 @@ pub struct World {
 pub enum Event {
     Alarm(Instant),
     Datagram(Datagram),
-    /// The ring from this process has records.
-    Records(usize),
-    /// The ring to this process has room.
-    Room(usize),
-    /// This process has ended.
+    /// The socket at this end of a link has something to read.
+    Doorbell(usize),
+    Bell(usize, Ticket, Bell),
     HangUp(usize),
+    /// Another process raises a descriptor.
+    Token(Flag),
+    Kick,
+    /// The progress thread's wait with this number has timed out.
+    Timeout(u64),
+}
+
+/// How often the local link has taken some of its ways.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    /// Loans pulled whole.
+    pub pulls: u64,
+    /// Programs woken by a peer.
+    pub direct_wake_ups: u64,
+    /// Progress threads woken by a peer.
+    pub doorbells: u64,
 }
 
 pub struct Host {
@@ -78,7 +101,12 @@ impl World {
             scheduled: 0,
             hosts: Vec::new(),
             processes: Vec::new(),
-            rings: BTreeMap::new(),
+            ends: Vec::new(),
+            first_links: BTreeMap::new(),
+            may_pull: true,
+            loses_tokens: false,
+            predicts: true,
+            counts: Counts::default(),
             ring_shape: RingShape::default(),
             weather: Weather::default(),
             filter: None,

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use ferroce_types::{Access, RemoteAddress, Sge};
-use rustc_hash::FxHashMap;
 
 use crate::keys::Grant;
 use crate::{BriefGuard, Fault, Gather, KeyTable, Memory, Payload, Piece};
@@ -12,23 +11,31 @@ use crate::{BriefGuard, Fault, Gather, KeyTable, Memory, Payload, Piece};
 const MOST_GRANTS: usize = 4096;
 const REMOTE: Access = Access::REMOTE_WRITE.union(Access::REMOTE_READ).union(Access::REMOTE_ATOMIC);
 
-/// The grants that one queue pair has used, by the slots of their keys.
+/// The grants that one queue pair has used. Keys are random, so each is its own hash.
 pub(crate) struct KeyCache<M> {
     qp: u32,
-    grants: FxHashMap<u32, Arc<Grant<M>>>,
+    /// Empty, or a power of two long and at most half full. A grant is in the first free place from
+    /// its own on.
+    grants: Vec<Option<Arc<Grant<M>>>>,
+    count: usize,
 }
 
 impl<M: Memory> KeyCache<M> {
     pub(crate) fn new(qp: u32) -> Self {
-        Self { qp, grants: FxHashMap::default() }
+        Self { qp, grants: Vec::new(), count: 0 }
     }
 
     pub(crate) fn forget_withdrawn(&mut self) {
-        self.grants.retain(|_, grant| grant.is_valid());
+        let mut grants: Vec<_> = self.grants.drain(..).flatten().collect();
+        grants.retain(|grant| grant.is_valid());
+        grants.truncate(MOST_GRANTS / 2);
+        self.grants.resize((3 * grants.len() + 3).next_power_of_two(), None);
+        self.count = 0;
+        grants.into_iter().for_each(|grant| _ = self.insert(grant));
     }
 
     pub(crate) fn clear(&mut self) {
-        self.grants = FxHashMap::default();
+        *self = Self::new(self.qp);
     }
 
     /// Access on behalf of the protection domain `domain`.
@@ -37,30 +44,54 @@ impl<M: Memory> KeyCache<M> {
         Keys { cache: self, table, domain }
     }
 
-    /// The memory of `range`, if it lies in a region that has been used before and allows this.
+    /// The memory of `range`, if it lies in a region that allows this. It logs nothing.
     #[inline(always)]
-    pub(crate) fn known(&self, domain: u32, range: Sge, right: Access) -> Option<(&M, u64)> {
-        let grant = self.cached(range.key)?;
+    pub(crate) fn region(
+        &mut self,
+        table: &KeyTable<M>,
+        domain: u32,
+        range: Sge,
+        right: Access,
+    ) -> Option<(&M, u64)> {
+        let grant = self.grant(table, range.key)?;
         let allows = grant.domain == domain && !grant.is_window && grant.access.contains(right);
         Some((grant.memory(), grant.locate(range.address, range.length.into()).filter(|_| allows)?))
     }
 
     #[inline(always)]
-    fn cached(&self, key: u32) -> Option<&Grant<M>> {
-        let grant = self.grants.get(&(key >> 8))?;
-        (grant.key == key && grant.is_valid()).then_some(grant)
+    fn grant(&mut self, table: &KeyTable<M>, key: u32) -> Option<&Grant<M>> {
+        let mut place = self.wrap(key as usize >> 8);
+        loop {
+            match self.grants.get(place) {
+                Some(Some(grant)) if grant.key == key && grant.is_valid() => break,
+                Some(Some(_)) => place = self.wrap(place + 1),
+                _ => return self.load(table, key),
+            }
+        }
+        self.grants[place].as_deref()
     }
 
-    #[inline]
-    fn grant(&mut self, table: &KeyTable<M>, key: u32) -> Option<&Grant<M>> {
-        if self.cached(key).is_none() {
-            let grant = table.look_up(key, self.qp)?;
-            if self.grants.len() == MOST_GRANTS {
-                self.grants.clear();
-            }
-            self.grants.insert(key >> 8, grant);
+    #[inline(always)]
+    fn wrap(&self, place: usize) -> usize {
+        place & self.grants.len().wrapping_sub(1)
+    }
+
+    #[cold]
+    fn load(&mut self, table: &KeyTable<M>, key: u32) -> Option<&Grant<M>> {
+        let grant = table.look_up(key, self.qp)?;
+        if 2 * self.count >= self.grants.len() {
+            self.forget_withdrawn();
         }
-        self.cached(key)
+        Some(self.insert(grant))
+    }
+
+    fn insert(&mut self, grant: Arc<Grant<M>>) -> &Grant<M> {
+        let mut place = self.wrap(grant.key as usize >> 8);
+        while self.grants[place].is_some() {
+            place = self.wrap(place + 1);
+        }
+        self.count += 1;
+        self.grants[place].insert(grant)
     }
 }
 

@@ -23,12 +23,6 @@ pub trait Outlet<M: Memory> {
         self.room(wanted)
     }
 
-    /// Says that the queue pair is streaming, so that throughput matters more than latency.
-    fn expect_more(&mut self) {}
-
-    /// Says that the program is likely to send next, so that an ACK could travel with that.
-    fn expect_answer(&mut self) {}
-
     /// Sends `length` bytes as consecutive packets of `mtu`. Nothing is sent if `payload` fails.
     fn transmit(
         &mut self,

@@ -208,6 +208,10 @@ impl Connections {
         }
     }
 
+    pub(crate) fn has_peer(&self, block: u16) -> bool {
+        self.by_peer_block.range((block, 0)..=(block, u32::MAX)).next().is_some()
+    }
+
     /// Acts on what the peer's kernel would have sent when it destroyed the peer's id.
     pub(crate) fn lose_peer(
         &mut self,

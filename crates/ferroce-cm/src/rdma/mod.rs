@@ -111,6 +111,11 @@ impl Manager {
         self.take_notices(environment);
     }
 
+    /// Whether any connection would be ended by the death of the local process with this block.
+    pub fn has_peer(&self, block: u16) -> bool {
+        self.connections.has_peer(block)
+    }
+
     /// The other end of an id's RC or UC connection, if that is on another host.
     pub fn remote_peer(&self, id: Id) -> Option<crate::RemotePeer> {
         self.connections.remote_peer(self.endpoints.any(id).ok()?.connection?)

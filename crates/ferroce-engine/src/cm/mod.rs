@@ -219,6 +219,7 @@ impl<P: Platform> State<P> {
         let Self { machine, entries, ports, router, keepalive, administrator, early, .. } = state;
         let world = World { engine, ports, router, keepalive, administrator };
         let result = work(Session { machine, entries, early, world });
+        router.forget_idle_links(engine.platform(), |alias| machine.has_peer(alias));
         let absent = router.take_absent();
         if !absent.is_empty() {
             let mut world = World { engine, ports, router, keepalive, administrator };

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use ferroce_cm::{Envelope, Outgoing, Recipient};
 use ferroce_types::{Error, Instant, Result, error};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::names::{self, Service};
 use super::ports::Ports;
@@ -28,6 +28,7 @@ pub struct Router<P: Platform> {
     /// The latest owners' aliases, newest last.
     aliases: VecDeque<(u16, P::Link)>,
     next_alias: u16,
+    has_new_alias: bool,
     /// The latest requests that were handed on, newest last.
     relayed: VecDeque<Relayed<P>>,
     /// Blocks that a MAD was for and that nobody has: their owners died before a link was made.
@@ -57,6 +58,7 @@ impl<P: Platform> Default for Router<P> {
             aliases: VecDeque::new(),
             next_alias: FIRST_ALIAS,
             relayed: VecDeque::new(),
+            has_new_alias: false,
             absent: Vec::new(),
             shortage: None,
         }
@@ -140,6 +142,17 @@ impl<P: Platform> Router<P> {
         std::mem::take(&mut self.absent)
     }
 
+    /// Lets go of the listeners' links that nothing waits on, once another has been looked up. The
+    /// link to a process in another PID namespace is made anew for each look-up, and ends with that.
+    pub fn forget_idle_links(&mut self, platform: &P, is_awaited: impl Fn(u16) -> bool) {
+        if std::mem::take(&mut self.has_new_alias) {
+            let now = platform.now();
+            self.owners.retain(|_, owner| now < owner.expiry);
+            let in_use: FxHashSet<_> = self.owners.values().map(|owner| owner.alias).collect();
+            self.aliases.retain(|(alias, _)| in_use.contains(alias) || is_awaited(*alias));
+        }
+    }
+
     /// Returns the aliases of the processes that have ended.
     pub fn forget_dead_links(&mut self) -> Vec<u16> {
         self.owners.retain(|_, owner| !owner.link.is_dead());
@@ -203,6 +216,7 @@ impl<P: Platform> Router<P> {
             let alias = self.next_alias;
             self.next_alias = alias.checked_add(1).unwrap_or(FIRST_ALIAS);
             self.aliases.push_back((alias, link.clone()));
+            self.has_new_alias = true;
             self.owners.insert(service, Owner { link, expiry: now + OWNER_LIFETIME, alias });
             break;
         }

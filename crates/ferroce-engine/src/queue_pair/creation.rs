@@ -85,7 +85,7 @@ impl<P: Platform> Context<P> {
             capacity,
             signal_all: setup.signal_all,
             shares_receives: shared_queue.is_some() || xrc_domain.is_some(),
-            predicts: true,
+            predicts: engine.platform().predicts(),
         });
         let qp = Arc::new(QueuePair {
             engine: Arc::clone(engine),
@@ -98,7 +98,7 @@ impl<P: Platform> Context<P> {
                 destination: None,
                 alternate: None,
                 scheduled: None,
-                has_posted: false,
+                invitation: (None, 0),
                 probe: Probe::for_new_queue_pair(engine),
             }),
             send_completions: send_completions.cloned(),
@@ -166,8 +166,8 @@ impl<P: Platform> QueuePair<P> {
         // Every state may be reset.
         let _ = state.transport.modify(surroundings, &QpAttributes::default(), QpMask::STATE);
         session.withdraw(peer);
-        (session.state.link, session.state.destination, session.state.alternate) =
-            (None, None, None);
+        session.replace_link(None);
+        (session.state.destination, session.state.alternate) = (None, None);
         drop(session);
 
         // Deregistration finds a region's users through this table, so it goes only now.

@@ -17,8 +17,8 @@ pub(crate) use self::session::Staged;
 use self::session::{Session, State};
 use crate::lifetime::Lifetime;
 use crate::{
-    AddressHandle, BriefLock, CompletionQueue, Context, Engine, EventSource, Link, Platform,
-    Poller, ProtectionDomain, SharedQueue, XrcDomain,
+    AddressHandle, BriefLock, CompletionChannel, CompletionQueue, Context, Engine, EventSource,
+    Invitation, Link, Platform, Poller, ProtectionDomain, SharedQueue, XrcDomain,
 };
 
 /// A request for the send queue.
@@ -66,7 +66,7 @@ pub struct ReceiveBatch<'a, P: Platform>(Session<'a, P>);
 
 impl<P: Platform> ReceiveBatch<'_, P> {
     /// Queues a receive.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, id: u64, sges: &[Sge]) -> Result<()> {
         let Session { state, surroundings, .. } = &mut self.0;
         state.transport.post_receive(surroundings, id, sges)
@@ -126,13 +126,11 @@ impl<P: Platform> QueuePair<P> {
     #[inline(always)]
     pub fn sends(&self) -> Result<SendBatch<'_, P>> {
         self.engine.check_process()?;
-        let mut session = self.session();
-        session.state.has_posted = true;
-        Ok(SendBatch(session))
+        Ok(SendBatch(self.session()))
     }
 
     /// Starts to post receives.
-    #[inline]
+    #[inline(always)]
     pub fn receives(&self) -> Result<ReceiveBatch<'_, P>> {
         self.engine.check_process()?;
         Ok(ReceiveBatch(self.session()))
@@ -171,8 +169,7 @@ impl<P: Platform> QueuePair<P> {
 
     /// Moves it to the error state.
     pub(crate) fn fail(&self) {
-        let mut staged = Staged::default();
-        let Session { state, surroundings, .. } = &mut self.staged_session(&mut staged);
+        let Session { state, surroundings } = &mut self.settled_session();
         state.transport.fail(surroundings);
     }
 
@@ -185,9 +182,42 @@ impl<P: Platform> QueuePair<P> {
     pub(crate) fn forget_key(&self, key: u32) {
         let mut state = self.state.lock();
         state.transport.forget_key();
-        if let Some(link) = &state.link {
-            link.revoke(self.number, Some(key));
+        state.link.iter_mut().for_each(|link| link.revoke(Some(key)));
+    }
+
+    /// Completes the requests that its local peer has carried out.
+    #[inline(always)]
+    pub(crate) fn settle(&self) {
+        self.session().settle_promptly();
+    }
+
+    pub(crate) fn with_link(&self, peer: u32, use_it: impl FnOnce(&mut P::Link)) {
+        let State { transport, link, .. } = &mut *self.state.lock();
+        link.as_mut().filter(|_| transport.destination_qp() == peer).map(use_it);
+    }
+
+    /// Calls `arm` with its invitation, if its peer's next message is sure to complete on `queue`.
+    pub(crate) fn with_invitation(
+        &self,
+        queue: &CompletionQueue<P>,
+        channel: &CompletionChannel<P>,
+        arm: impl FnOnce(Option<&Arc<dyn Invitation>>),
+    ) {
+        /// A descriptor is not worth passing for a connection that ends after a message or two.
+        const INVITE_AT: u8 = 3;
+        let State { transport, link, invitation: (invitation, wanted), probe, .. } =
+            &mut *self.state.lock();
+        let is_sure = transport.is_sure_to_receive()
+            && probe.is_none()
+            && self.receive_completions.as_ref().is_some_and(|own| std::ptr::eq(&**own, queue));
+        if let Some(link) = link.as_ref().filter(|link| is_sure && link.is_local()) {
+            *wanted = wanted.saturating_add(1);
+            if *wanted == INVITE_AT {
+                let (peer, signal) = (transport.destination_qp(), channel.events().share());
+                *invitation = P::invite(link, peer, self.number, signal);
+            }
         }
+        arm(invitation.as_ref().filter(|_| is_sure));
     }
 
     /// Waits for any delivery to an XRC shared queue to end, and lets go of its receive.
@@ -198,14 +228,13 @@ impl<P: Platform> QueuePair<P> {
     }
 
     pub(crate) fn handle_bounce(&self) {
-        let Session { state, surroundings, .. } = &mut self.session();
+        let Session { state, surroundings } = &mut self.settled_session();
         state.transport.handle_bounce(surroundings);
     }
 
     /// Handles the passing of a deadline that it scheduled.
     pub(crate) fn handle_timer(&self, scheduled: Instant) {
-        let mut staged = Staged::default();
-        let mut session = self.staged_session(&mut staged);
+        let mut session = self.settled_session();
         let Session { state, surroundings, .. } = &mut session;
         if state.scheduled.take_if(|own| *own == scheduled).is_some() {
             state.transport.handle_timer(surroundings);
@@ -215,7 +244,7 @@ impl<P: Platform> QueuePair<P> {
 
     /// Lets go of a local peer that has ended, so that requests time out as on a real network.
     pub(crate) fn check_link(&self) {
-        let mut session = self.session();
+        let mut session = self.settled_session();
         if session.state.link.as_ref().is_some_and(Link::is_dead) {
             session.set_link(None);
         }

@@ -6,34 +6,35 @@ use ferroce_types::{
 
 use super::QueuePair;
 use super::session::Session;
+use crate::Platform;
 use crate::address::{Destination, Reach};
 use crate::blocks::block_of;
-use crate::{Link, Platform};
 
 impl<P: Platform> QueuePair<P> {
     /// Changes the attributes that `mask` names, and perhaps the state. On failure nothing changes.
     pub fn modify(&self, new: &QpAttributes, mask: QpMask) -> Result<()> {
         self.context.check_usable()?;
         ensure!(self.is_open(), EINVAL, "the queue pair was destroyed");
-        let mut session = self.session();
-        session.transmit();
-        let to = session.state.transport.check_modify(new, mask)?;
+        let (to, peer) = {
+            let transport = &self.state.lock().transport;
+            (transport.check_modify(new, mask)?, transport.destination_qp())
+        };
         let explain = |error: Error| {
             Error::new(error.errno(), format!("modify_qp to {to}: {}", error.cause()))
         };
         let pkey = self.check_port(new, mask).map_err(explain)?;
-        let peer = session.state.transport.destination_qp();
+        // Finding a link can take long, so no lock is held meanwhile.
         let new_peer = if mask.contains(QpMask::DEST_QPN) { new.destination_qp } else { peer };
         let route = mask.contains(QpMask::AV).then(|| self.route(&new.path, new_peer));
         let route = route.transpose().map_err(explain)?;
         let alternate = mask.contains(QpMask::ALT_PATH).then(|| self.load_alternate(new, new_peer));
         let alternate = alternate.transpose().map_err(explain)?;
 
-        let Session { state, surroundings, .. } = &mut session;
-        if to == QpState::Error {
-            // Completions say that the memory is free again, so nobody may be reading it.
-            state.link.iter().for_each(|link| link.revoke(self.number, None));
-        }
+        let mut session = self.settled_session();
+        ensure!(self.is_open(), EINVAL, "the queue pair was destroyed");
+        session.transmit();
+        session.finish();
+        let Session { state, surroundings } = &mut session;
         state.transport.modify(surroundings, new, mask)?;
         if let Some(pkey) = pkey {
             state.transport.set_pkey(pkey);
@@ -49,7 +50,8 @@ impl<P: Platform> QueuePair<P> {
         }
         if to == QpState::Reset {
             session.withdraw(peer);
-            (session.state.link, session.state.destination) = (None, None);
+            session.replace_link(None);
+            session.state.destination = None;
             // As on adapters, its next life does not begin with old completions.
             let queues = self.send_completions.iter().chain(&self.receive_completions);
             queues.for_each(|queue| queue.discard(self.number));

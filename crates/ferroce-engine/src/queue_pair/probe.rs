@@ -42,7 +42,7 @@ impl Probe {
     /// Sends the held packets that are due by `now`. Returns when the next is.
     fn release<M: Memory>(
         &mut self,
-        link: &impl Link<M>,
+        link: &mut impl Link<M>,
         number: u32,
         now: Instant,
     ) -> Option<Instant> {
@@ -55,7 +55,7 @@ impl Probe {
     }
 
     /// Lets all that is held go, since the queue pair has stopped.
-    pub(super) fn stop<M: Memory>(&mut self, link: Option<&impl Link<M>>, number: u32) {
+    pub(super) fn stop<M: Memory>(&mut self, link: Option<&mut impl Link<M>>, number: u32) {
         link.map(|link| self.release(link, number, Instant(u64::MAX)));
         *self = Self { dice: self.dice, has_reported: self.has_reported, ..Self::default() };
     }

@@ -2,44 +2,73 @@
 
 use ferroce_transport::{Datagram, Payload};
 use ferroce_types::{Gid, QpType};
-use ferroce_wire::{Operation, Service, grh, packet};
+use ferroce_wire::{Header, Operation, Service, grh, packet};
 
 use super::QueuePair;
 use super::session::{Session, Staged};
 use crate::address::Reach;
 use crate::infiniband::describe_datagram;
-use crate::{Arrival, DropCause, Inbox, Origin, Parcel, Platform};
+use crate::{Arrival, DropCause, Inbox, Link, Origin, Parcel, Platform};
 
 impl<P: Platform> QueuePair<P> {
     /// Handles the packets at the front of `inbox` that are for it, and answers them together.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receive(&self, inbox: &mut impl Inbox<P::Memory>, staged: &mut Staged) {
-        let mut session = self.staged_session(staged);
-        let probed = session.state.probe.is_some().then(|| inbox.is_recorded());
+        let mut session = self.session();
+        session.surroundings.staged = Some(staged);
         loop {
-            let for_it = |arrival: &Arrival<'_, _>| arrival.header.destination_qp == self.number;
-            let Some(arrival) = inbox.peek().filter(for_it) else {
-                if session.surroundings.staged.as_ref().is_some_and(|it| !it.receives.is_empty()) {
-                    session.expects_answer = std::mem::take(&mut session.state.has_posted);
-                }
-                return;
-            };
-            let admitted = probed.map_or(Ok(()), |recorded| session.inspect(&arrival, recorded));
-            let outcome = admitted.and_then(|()| self.deliver(&mut session, &arrival, None));
-            let bounce = outcome.err().and_then(|cause| {
-                self.engine.drops().count(cause);
-                arrival.bounce_target()
-            });
-            // A READ takes its data before a later request can change it, if the link has room.
-            let reads = arrival.header.operation == Operation::ReadRequest;
-            drop(arrival);
-            if let Some(source_qp) = bounce {
-                inbox.bounce(source_qp);
+            let Session { state, surroundings } = &mut session;
+            let is_plain = state.probe.is_none()
+                && state.destination.as_ref().is_some_and(|peer| peer.reach == Reach::ThisHost);
+            let is_handled = is_plain
+                && inbox.message().is_some_and(
+                    #[inline(always)]
+                    |(message, payload)| {
+                        state.transport.handle_message(surroundings, &message, &payload)
+                    },
+                );
+            if is_handled {
+                inbox.acknowledge();
+            } else {
+                self.receive_packet(&mut session, inbox);
             }
+            if inbox.destination() != Some(self.number) {
+                break;
+            }
+        }
+        inbox.publish();
+        // A request completes before the answer to it does.
+        if session.state.link.as_ref().is_some_and(Link::is_unsettled) {
+            session.settle_promptly();
+        }
+    }
+
+    #[inline(never)]
+    fn receive_packet(&self, session: &mut Session<'_, P>, inbox: &mut impl Inbox<P::Memory>) {
+        // It may fail the queue pair.
+        session.settle_thoroughly();
+        let probed = session.state.probe.is_some().then(|| inbox.is_recorded());
+        let Some(arrival) = inbox.peek() else { return };
+        let admitted = probed.map_or(Ok(()), |recorded| session.inspect(&arrival, recorded));
+        let outcome = admitted.and_then(|()| self.deliver(session, &arrival, None));
+        let bounce = outcome.err().and_then(|cause| {
+            self.engine.drops().count(cause);
+            arrival.bounce_target()
+        });
+        let (Header { operation, psn, .. }, length) = (*arrival.header, arrival.payload.length());
+        drop(arrival);
+        if let Some(source_qp) = bounce {
+            inbox.bounce(source_qp);
+        }
+        let is_plain = outcome.is_ok() && probed.is_none() && inbox.can_acknowledge();
+        if is_plain && session.state.transport.take_acknowledgement(psn, length) {
+            inbox.acknowledge();
+        } else {
             inbox.advance();
-            if reads {
-                session.transmit();
-            }
+        }
+        // A READ takes its data before a later request can change it, if the link has room.
+        if operation == Operation::ReadRequest {
+            session.transmit();
         }
     }
 

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use ferroce_transport::{Congestion, Discard, Environment, KeyTable, Outlet, Receive};
-use ferroce_types::{AsyncEventKind, Completion, Instant, QpState};
+use ferroce_transport::{Congestion, Discard, Environment, KeyTable, Receive};
+use ferroce_types::{AsyncEventKind, Completion, CompletionStatus, Instant, QpState};
 use ferroce_wire::Header;
 
 use super::QueuePair;
 use super::migration::Alternate;
 use super::probe::Probe;
 use crate::address::{Destination, Reach};
-use crate::{AddressHandle, BriefGuard, Link, Platform};
+use crate::{AddressHandle, BriefGuard, CompletionQueue, Invitation, Link, Platform};
 
 pub(super) struct State<P: Platform> {
     pub(super) transport: ferroce_transport::QueuePair<P::Memory, Arc<AddressHandle<P>>>,
@@ -19,16 +19,14 @@ pub(super) struct State<P: Platform> {
     pub(super) alternate: Option<Box<Alternate<P>>>,
     /// The deadline that the engine's timers hold for it.
     pub(super) scheduled: Option<Instant>,
-    /// Whether the program has posted a send request since the last message came.
-    pub(super) has_posted: bool,
+    /// What lets its peer wake the program, and how often it was wanted on this link.
+    pub(super) invitation: (Option<Arc<dyn Invitation>>, u8),
     pub(super) probe: Option<Box<Probe>>,
 }
 
 pub(super) struct Session<'a, P: Platform> {
     pub(super) state: BriefGuard<'a, State<P>>,
     pub(super) surroundings: Surroundings<'a, P>,
-    /// Whether the program is likely to answer the messages just received.
-    pub(super) expects_answer: bool,
 }
 
 /// What the transport sees of the engine.
@@ -36,29 +34,28 @@ pub(super) struct Surroundings<'a, P: Platform> {
     pub(super) qp: &'a QueuePair<P>,
     now: Option<Instant>,
     pub(super) staged: Option<&'a mut Staged>,
+    /// Completions that come last. The memory of a failed request must first be taken back from the
+    /// link. Those of an XRC target, which has no one queue, wait here for their acknowledgement.
+    late: Option<Box<Late<P>>>,
 }
 
-/// Completions that reach their queues when the session ends: under one hold of each queue's lock,
-/// and after the acknowledgement has gone out, since a program may end as soon as it sees one.
-#[derive(Debug, Default)]
-pub(crate) struct Staged {
-    sends: Vec<(Completion, bool)>,
-    pub(super) receives: Vec<(Completion, bool)>,
-}
+/// Completions of receives, each with whether it is solicited. They reach their queue after the
+/// acknowledgement has gone out, since a program may end as soon as it sees one.
+pub(crate) type Staged = Vec<(Completion, bool)>;
+
+struct Late<P: Platform>(Vec<(Arc<CompletionQueue<P>>, Completion, bool)>);
 
 impl<P: Platform> QueuePair<P> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn session(&self) -> Session<'_, P> {
-        let surroundings = Surroundings { qp: self, now: None, staged: None };
-        Session { state: self.state.lock(), surroundings, expects_answer: false }
+        let surroundings = Surroundings { qp: self, now: None, staged: None, late: None };
+        Session { state: self.state.lock(), surroundings }
     }
 
-    /// For work that may fail requests: their memory is taken back from the link before their
-    /// completions say that it is free.
-    #[inline]
-    pub(super) fn staged_session<'a>(&'a self, staged: &'a mut Staged) -> Session<'a, P> {
+    /// For work that may flush requests: those that a local peer has carried out succeed first.
+    pub(super) fn settled_session(&self) -> Session<'_, P> {
         let mut session = self.session();
-        session.surroundings.staged = Some(staged);
+        session.settle_thoroughly();
         session
     }
 }
@@ -66,10 +63,7 @@ impl<P: Platform> QueuePair<P> {
 impl<P: Platform> Session<'_, P> {
     /// Changes the link. With none, everything sent is lost, and the timers notice.
     pub(super) fn set_link(&mut self, link: Option<P::Link>) {
-        let mut link = link.filter(|link| !link.is_dead());
-        if let (Some(link), Some(earlier)) = (&mut link, &self.state.link) {
-            link.succeed(earlier);
-        }
+        let link = link.filter(|link| !link.is_dead());
         let impaired = self.state.probe.as_ref().is_some_and(|probe| probe.is_lossy());
         let path = match (&link, self.state.destination) {
             (Some(_), Some(Destination { flow, reach }))
@@ -80,30 +74,71 @@ impl<P: Platform> Session<'_, P> {
             (Some(_), _) => None,
             (None, _) => Some(Arc::new(Congestion::new(0))),
         };
-        self.state.link = link;
+        // The one that it has knows what is still on the way.
+        if !link.as_ref().zip(self.state.link.as_ref()).is_some_and(|(a, b)| a.leads_to_same(b)) {
+            self.replace_link(link);
+        }
         self.state.transport.set_path(&mut self.surroundings, path);
     }
 
+    pub(super) fn replace_link(&mut self, mut link: Option<P::Link>) {
+        let queue = self.surroundings.qp.receive_completions.as_ref();
+        if let (Some(queue), (Some(invitation), _)) =
+            (queue, std::mem::take(&mut self.state.invitation))
+        {
+            queue.dismiss(&invitation);
+        }
+        link.iter_mut()
+            .filter(|_| self.state.probe.is_some())
+            .for_each(Link::ask_for_acknowledgements);
+        self.state.link = link;
+    }
+
     /// Sends what is waiting.
-    #[inline]
+    #[inline(always)]
     pub(super) fn transmit(&mut self) {
         if self.state.probe.is_some() {
-            return self.transmit_probed();
+            self.transmit_probed();
+        } else if self.state.transport.has_output() {
+            self.transmit_output();
         }
-        let State { transport, link, .. } = &mut *self.state;
-        if transport.has_output() {
-            match link {
-                Some(link) => {
-                    link.follow(self.surroundings.qp.poller());
-                    let mut outlet = link.open(self.surroundings.qp.number);
-                    if self.expects_answer {
-                        outlet.expect_answer();
-                    }
-                    transport.transmit(&mut self.surroundings, &mut outlet);
-                }
-                None => transport.transmit(&mut self.surroundings, &mut Discard),
+    }
+
+    #[inline(never)]
+    fn transmit_output(&mut self) {
+        let (State { transport, link, .. }, qp) = (&mut *self.state, self.surroundings.qp);
+        match link {
+            // What a bug has left half changed must not reach the peer.
+            _ if std::thread::panicking() => {}
+            Some(link) => {
+                link.follow(qp.poller());
+                transport.transmit(&mut self.surroundings, &mut link.open(qp.number));
             }
+            None => self.transmit_nowhere(),
         }
+    }
+
+    #[cold]
+    fn transmit_nowhere(&mut self) {
+        self.state.transport.transmit(&mut self.surroundings, &mut Discard);
+    }
+
+    /// Completes the requests that a local peer has carried out. Returns whether it heard of any.
+    #[inline(always)]
+    pub(super) fn settle(&mut self, thoroughly: bool) -> bool {
+        let State { transport, link, .. } = &mut *self.state;
+        let end = link.as_mut().filter(|it| it.is_unsettled()).and_then(|it| it.settle(thoroughly));
+        end.map(|end| transport.handle_accepted(&mut self.surroundings, end)).is_some()
+    }
+
+    #[inline(never)]
+    pub(super) fn settle_promptly(&mut self) {
+        self.settle(false);
+    }
+
+    #[inline(never)]
+    pub(super) fn settle_thoroughly(&mut self) -> bool {
+        self.settle(true)
     }
 
     /// Tells the link that the queue pair has stopped.
@@ -111,40 +146,87 @@ impl<P: Platform> Session<'_, P> {
     pub(super) fn withdraw(&mut self, peer: u32) {
         let State { transport, link, probe, .. } = &mut *self.state;
         if let Some(probe) = probe {
-            probe.stop(link.as_ref(), self.surroundings.qp.number);
+            probe.stop(link.as_mut(), self.surroundings.qp.number);
         }
         let abandoned = transport.take_abandoned_replies();
         if let Some(link) = link {
-            link.revoke(self.surroundings.qp.number, None);
+            link.revoke(None);
             if abandoned {
                 link.bounce(peer);
             }
         }
     }
-}
 
-impl<P: Platform> Drop for Session<'_, P> {
-    #[inline]
-    fn drop(&mut self) {
-        self.transmit();
+    /// Does what few sessions end with.
+    #[inline(never)]
+    pub(super) fn finish(&mut self) {
+        while self.state.transport.is_stalled()
+            && let Some(link) = self.state.link.as_ref().filter(|link| link.is_unsettled())
+        {
+            link.await_all();
+            if !self.settle_thoroughly() {
+                break;
+            }
+            self.transmit();
+        }
         if self.state.transport.state() == QpState::Error {
             self.withdraw(self.state.transport.destination_qp());
         }
-        let qp = self.surroundings.qp;
-        if let Some(Staged { sends, receives }) = &mut self.surroundings.staged {
-            for (staged, queue) in
-                [(sends, &qp.send_completions), (receives, &qp.receive_completions)]
-            {
-                if let Some(queue) = queue.as_ref().filter(|_| !staged.is_empty()) {
-                    queue.push(staged.drain(..));
-                }
-            }
+        for (queue, completion, solicited) in
+            self.surroundings.late.take().into_iter().flat_map(|it| it.0)
+        {
+            queue.push(&completion, solicited);
         }
         if let Some(deadline) = self.state.transport.deadline()
             && self.state.scheduled.is_none_or(|scheduled| deadline < scheduled)
         {
             self.state.scheduled = Some(deadline);
+            let qp = self.surroundings.qp;
             qp.engine.schedule_queue_pair(qp.number, deadline);
+        }
+    }
+}
+
+impl<P: Platform> Drop for Session<'_, P> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.transmit();
+        let qp = self.surroundings.qp;
+        if let Some(staged) = self.surroundings.staged.as_mut().filter(|it| !it.is_empty()) {
+            qp.receive_completions.iter().for_each(|queue| queue.push_receives(qp.number, staged));
+            staged.clear();
+        }
+        let transport = &self.state.transport;
+        if transport.state() != QpState::ReadyToSend
+            || transport.has_output()
+            || transport.deadline().is_some()
+            || self.surroundings.late.is_some()
+        {
+            self.finish();
+        }
+    }
+}
+
+impl<P: Platform> Surroundings<'_, P> {
+    #[cold]
+    fn complete_late(
+        &mut self,
+        queue: &Arc<CompletionQueue<P>>,
+        completion: Completion,
+        solicited: bool,
+    ) {
+        let late = self.late.get_or_insert_with(|| Box::new(Late(Vec::new())));
+        late.0.push((Arc::clone(queue), completion, solicited));
+    }
+
+    #[inline(never)]
+    fn complete_unstaged(&mut self, completion: Completion, solicited: bool, shared_queue: u32) {
+        let shared = self.qp.xrc_domain.as_ref().and_then(|domain| domain.queue(shared_queue));
+        let xrc = shared.as_ref().and_then(|queue| queue.xrc.as_ref());
+        if let Some(queue) =
+            xrc.map(|xrc| &xrc.completions).or(self.qp.receive_completions.as_ref())
+        {
+            self.complete_late(queue, completion, solicited);
         }
     }
 }
@@ -165,24 +247,22 @@ impl<P: Platform> Environment for Surroundings<'_, P> {
 
     #[inline(always)]
     fn complete_send(&mut self, completion: Completion) {
-        match (&mut self.staged, &self.qp.send_completions) {
-            (Some(staged), _) => staged.sends.push((completion, false)),
-            (None, Some(queue)) => queue.push([(completion, false)]),
-            (None, None) => {}
+        match &self.qp.send_completions {
+            Some(queue) if completion.status == CompletionStatus::Success => {
+                queue.push(&completion, false);
+            }
+            Some(queue) => self.complete_late(queue, completion, false),
+            None => {}
         }
     }
 
     #[inline(always)]
     fn complete_receive(&mut self, completion: Completion, solicited: bool, shared_queue: u32) {
-        match (&self.qp.receive_completions, &mut self.staged, &self.qp.xrc_domain) {
-            (Some(_), Some(staged), _) => staged.receives.push((completion, solicited)),
-            (Some(queue), None, _) => queue.push([(completion, solicited)]),
-            (None, _, domain) => {
-                let queue = domain.as_ref().and_then(|domain| domain.queue(shared_queue));
-                if let Some(xrc) = queue.as_ref().and_then(|queue| queue.xrc.as_ref()) {
-                    xrc.completions.push([(completion, solicited)]);
-                }
-            }
+        let is_plain =
+            completion.status == CompletionStatus::Success && self.qp.xrc_domain.is_none();
+        match self.staged.as_mut().filter(|_| is_plain) {
+            Some(staged) => staged.push((completion, solicited)),
+            None => self.complete_unstaged(completion, solicited, shared_queue),
         }
     }
 

@@ -20,7 +20,7 @@ use super::report::{self, Report};
 use crate::descriptor::Descriptor;
 use crate::local::Credentials;
 use crate::namespace::Namespace;
-use crate::progress::CONSOLE;
+use crate::wakers::CONSOLE;
 use crate::{Host, directory, lock};
 
 /// The process ID and a random number follow.
@@ -55,7 +55,7 @@ impl Console {
             let watch = EventFlags::IN | EventFlags::ET;
             if Credentials::of(&caller).is_ok_and(Credentials::has_own_user_id)
                 && !answer(host, &caller)
-                && host.progress.switchboard.add(&caller, CONSOLE, watch).is_ok()
+                && host.wakers.switchboard.add(&caller, CONSOLE, watch).is_ok()
             {
                 if silent.len() == MOST_SILENT_CALLERS {
                     silent.pop_front();

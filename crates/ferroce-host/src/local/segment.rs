@@ -5,34 +5,46 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use ferroce_link::{CONTROL_BYTES, LANES, LINE, Segment, Shape, Words};
 use ferroce_transport::{Fault, Piece};
 use ferroce_types::{Error, Result, ensure};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
-use crate::Region;
 use crate::descriptor::{Descriptor, fork_generation};
+use crate::memory::Region;
 
-/// A mapping of `SIZE` shared bytes. No reference into it is ever made, except to atomics.
+const RING_BYTES: usize = 256 << 10;
+const SIZE: usize = CONTROL_BYTES + LANES * 2 * RING_BYTES;
+const SHAPE: Shape = Shape {
+    // Small enough that both sides copy at once.
+    most_copied: 16 << 10,
+    // From here on, one copy by the kernel beats two through the ring.
+    least_lent: 64 << 10,
+    // A pull holds the receiver's queue pair, so it is kept to some tens of microseconds.
+    most_lent: 256 << 10,
+};
+
+/// A mapping of shared bytes. No reference into it is ever made, except to atomics.
 #[derive(Clone, Debug)]
-pub struct Segment<const SIZE: usize> {
+pub struct Shared {
     base: NonNull<u8>,
-    _mapping: Arc<Mapping<SIZE>>,
+    _mapping: Arc<Mapping>,
 }
 
 /// Ends the mapping when the last clone of its segment is gone.
 #[derive(Debug)]
-struct Mapping<const SIZE: usize> {
+struct Mapping {
     address: usize,
     generation: u32,
 }
 
 // SAFETY: the mapping belongs to no thread, and all access allows for concurrent change.
-unsafe impl<const SIZE: usize> Send for Segment<SIZE> {}
+unsafe impl Send for Shared {}
 // SAFETY: as above.
-unsafe impl<const SIZE: usize> Sync for Segment<SIZE> {}
+unsafe impl Sync for Shared {}
 
-impl<const SIZE: usize> Segment<SIZE> {
+impl Shared {
     /// Makes a segment of zeros, and the file by which to share it.
     pub fn create() -> Result<(Self, Descriptor)> {
         let failed = |error| Error::system("making shared memory", error);
@@ -70,33 +82,43 @@ impl<const SIZE: usize> Segment<SIZE> {
         Ok(Self { base, _mapping: Arc::new(mapping) })
     }
 
-    /// Where it lies in this process.
-    pub fn address(&self) -> u64 {
+    /// Callers check what the peer wrote before they come here, so a failure is a bug of ours.
+    #[inline(always)]
+    pub(super) fn range(&self, offset: usize, length: usize) -> *mut u8 {
+        assert!(offset <= SIZE && length <= SIZE - offset);
+        self.base.as_ptr().wrapping_add(offset)
+    }
+}
+
+impl Words for Shared {
+    #[inline(always)]
+    fn ring_bytes(&self) -> usize {
+        RING_BYTES
+    }
+
+    fn lanes(&self) -> usize {
+        LANES
+    }
+
+    #[inline(always)]
+    fn line(&self, offset: usize) -> &[AtomicU64; LINE / 8] {
+        // SAFETY: the line is aligned and within the mapping, which outlives the reference.
+        unsafe { &*self.range(offset & !(LINE - 1), LINE).cast() }
+    }
+}
+
+impl Segment<Region> for Shared {
+    #[inline(always)]
+    fn shape(&self) -> Shape {
+        SHAPE
+    }
+
+    fn address(&self) -> u64 {
         self.base.addr().get() as u64
     }
 
-    /// The word at `offset`, rounded down to a multiple of eight.
-    #[inline]
-    pub fn word(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: the word is aligned and within the mapping, which outlives the reference.
-        unsafe { AtomicU64::from_ptr(self.range(offset & !7, 8).cast()) }
-    }
-
-    /// Hints that the cache line at `offset` will soon be written.
-    #[inline]
-    pub fn prefetch_for_writing(&self, offset: usize) {
-        let line = self.base.as_ptr().wrapping_add(offset);
-        // SAFETY: a prefetch accesses nothing.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
-        let _ = line;
-    }
-
-    /// Copies a piece of a payload to `offset`.
-    #[inline]
-    pub fn write(&self, offset: usize, piece: &Piece<'_, Region>) -> Result<(), Fault> {
+    #[inline(always)]
+    fn write(&self, offset: usize, piece: &Piece<'_, Region>) -> Result<(), Fault> {
         let length = piece.length();
         let into = self.range(offset, length);
         // SAFETY: `into` is within the mapping, which no region or slice covers.
@@ -109,37 +131,22 @@ impl<const SIZE: usize> Segment<SIZE> {
         Ok(())
     }
 
-    /// Fills `into` from `offset`.
     #[inline]
-    pub fn read(&self, offset: usize, into: &mut [u8]) {
+    fn read(&self, offset: usize, into: &mut [u8]) {
         // SAFETY: the source is within the mapping, and any bytes are valid.
         unsafe {
             self.range(offset, into.len()).copy_to_nonoverlapping(into.as_mut_ptr(), into.len())
         }
     }
 
-    /// Copies `length` bytes from `offset` to `at` in `region`.
-    #[inline]
-    pub fn copy_to(
-        &self,
-        offset: usize,
-        length: usize,
-        region: &Region,
-        at: u64,
-    ) -> Result<(), Fault> {
+    #[inline(always)]
+    fn copy_to(&self, offset: usize, length: usize, region: &Region, at: u64) -> Result<(), Fault> {
         // SAFETY: the source is within the mapping, which no region covers.
         unsafe { region.write_raw(at, self.range(offset, length), length) }
     }
-
-    /// Callers check what the peer wrote before they come here, so a failure is a bug of ours.
-    #[inline]
-    fn range(&self, offset: usize, length: usize) -> *mut u8 {
-        assert!(offset <= SIZE && length <= SIZE - offset);
-        self.base.as_ptr().wrapping_add(offset)
-    }
 }
 
-impl<const SIZE: usize> Drop for Mapping<SIZE> {
+impl Drop for Mapping {
     fn drop(&mut self) {
         // A forked child never had the mapping, and may have something else there by now.
         if self.generation == fork_generation() {

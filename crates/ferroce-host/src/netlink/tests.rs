@@ -153,3 +153,15 @@ fn a_bridge_is_a_link_only_if_a_port_may_lead_to_other_hosts() {
     lab.run("ip link set wire0 nomaster");
     assert_eq!(["br0", "wire0"].map(role), [InterfaceRole::Inner, InterfaceRole::Link]);
 }
+
+#[test]
+fn seeded_messages_are_refused_or_harmless() {
+    for mut state in 1..=2000_u64 {
+        let words = (0..100).map(|_| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            // Short lengths, or hardly any message would get far.
+            (state ^ state >> 29) & !0x4_ffff_fff0
+        });
+        super::fuzz(&words.flat_map(u64::to_le_bytes).collect::<Vec<_>>());
+    }
+}

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ferroce_engine::{Flow, Parcel};
+use ferroce_engine::{Flow, Link, Parcel};
 use ferroce_transport::{Fault, Gather, Memory, Outlet};
 use ferroce_types::Mtu;
 use ferroce_wire::{Header, packet};
@@ -87,6 +87,19 @@ impl WireLink {
     #[cfg(test)]
     pub(super) fn socket(&self) -> &crate::descriptor::Descriptor {
         &self.0.source.socket
+    }
+}
+
+impl<M: Memory> Link<M> for WireLink {
+    type Outlet<'a> = WireOutlet<'a>;
+
+    #[inline]
+    fn open(&mut self, _: u32) -> WireOutlet<'_> {
+        Self::open(self)
+    }
+
+    fn send_packet(&self, parcel: &Parcel<'_>) -> bool {
+        Self::send_packet(self, parcel)
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod packets;
 mod parsers;
+mod ring;
 
 pub use packets::packets;
 pub use parsers::parsers;
+pub use ring::ring;

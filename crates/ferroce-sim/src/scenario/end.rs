@@ -85,9 +85,10 @@ pub struct Scattered {
 }
 
 impl Scattered {
-    pub fn sges(&self) -> [Sge; 2] {
+    pub fn sges(&self) -> Vec<Sge> {
         let (cut, length) = (self.cut as u32, self.memory.whole().length);
-        [self.memory.part(length - cut, cut), self.memory.part(0, length - cut)]
+        let both = [self.memory.part(length - cut, cut), self.memory.part(0, length - cut)];
+        both[usize::from(cut == 0)..].to_vec()
     }
 
     /// What it holds, in the order of its pieces.

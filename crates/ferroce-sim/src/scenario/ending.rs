@@ -68,6 +68,8 @@ impl Scenario {
             assert!(waited < PATIENCE, "end {end} waits for ever for {what}");
             pause = (pause * 2).min(Duration::from_secs(2));
         }
+        // Unsignalled messages may still be on the way, and a poll would deliver them.
+        self.pass(Duration::from_secs(1));
         for end in 0..self.ends.len() {
             let is_unseen = self.ends[end].endpoint.is_some() && self.poll(end) > 0;
             assert!(!is_unseen, "end {end} had a completion that woke nobody");
@@ -134,7 +136,9 @@ impl Scenario {
         let leaked = self.ended_engines.iter().position(|engine| engine.strong_count() > 0);
         assert_eq!(leaked, None, "something holds an engine whose objects are all destroyed");
         self.tally.0.insert("simulated events", self.simulation.events());
-        self.tally.count("seeds");
+        let counts = self.simulation.counts();
+        self.tally.0.insert("loans pulled", counts.pulls);
+        self.tally.0.insert("direct wake-ups", counts.direct_wake_ups);
         self.tally
     }
 }

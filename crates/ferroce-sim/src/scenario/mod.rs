@@ -10,14 +10,15 @@ mod end;
 mod ending;
 mod faults;
 mod posting;
+mod races;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use ferroce_engine::Engine;
 use ferroce_engine::cm::{Channel, Id};
+use ferroce_engine::{Engine, Platform};
 use ferroce_types::Instant;
 
 use self::end::End;
@@ -45,14 +46,25 @@ impl fmt::Display for Tally {
     }
 }
 
-/// Runs one seed.
+/// Runs one seed, with header prediction and without.
 ///
 /// # Panics
 ///
 /// If a rule is broken, after printing how to replay it.
 pub fn run(seed: u64) -> Tally {
     let _replay = Replay(seed);
-    let mut scenario = Scenario::new(seed);
+    let mut tally = Tally::default();
+    for predicts in [true, false] {
+        tally.add(&run_once(seed, predicts));
+        tally.add(&races::run(seed, predicts));
+    }
+    tally.count("seeds");
+    tally
+}
+
+fn run_once(seed: u64, predicts: bool) -> Tally {
+    tracing::debug!("prediction is {}", if predicts { "on" } else { "off" });
+    let mut scenario = Scenario::new(seed, predicts);
     for _ in 0..scenario.random.within(10..=120) {
         scenario.act();
         let (micro, milli) = (Duration::from_micros, Duration::from_millis);
@@ -114,7 +126,7 @@ struct Program {
 }
 
 impl Scenario {
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, predicts: bool) -> Self {
         let mut random = Random(seed);
         let mut simulation = Simulation::new(random.bits());
         let weather = Weather {
@@ -127,15 +139,16 @@ impl Scenario {
             misdelivery: random.pick(&[0, 0, 10]),
         };
         let shape = RingShape {
-            capacity: random.pick(&[4200, 12 << 10, 256 << 10]),
+            ring_bytes: random.pick(&[16 << 10, 16 << 10, 32 << 10]),
+            lanes: random.pick(&[1, 2]),
             least_lent: random.pick(&[1024, 1024, 6000, u32::MAX]),
             most_lent: random.pick(&[4096, 8192, 1 << 20]),
             latency: Duration::from_micros(random.pick(&[2, 30, 400])),
-            ..RingShape::default()
         };
         tracing::debug!("{weather:?}, {shape:?}");
         simulation.set_weather(weather);
         simulation.set_ring_shape(shape);
+        simulation.set_predicts(predicts);
         let mut scenario = Self {
             simulation,
             programs: Vec::new(),
@@ -166,6 +179,13 @@ impl Scenario {
 
     fn act(&mut self) {
         let Some(process) = self.pick_process() else { return };
+        let thread = self.random.pick(&[0, 0, 1]);
+        self.program(process).process.engine.platform().switch_to(thread);
+        if self.random.chance(5) {
+            // The program polls for a while, which leaves its links unarmed.
+            let engine = &self.program(process).process.engine;
+            (0..40).for_each(|_| _ = Sim::progress(engine, true));
+        }
         let open = self.ends.iter().filter(|end| end.is_open()).count();
         if self.random.chance(self.mischief) {
             match (self.random.below(10), self.pick_end(End::is_open)) {

@@ -192,7 +192,7 @@ impl Scenario {
     }
 
     fn scatter(&mut self, end: usize, bytes: &[u8], access: Access) -> Scattered {
-        let cut = self.random.below(bytes.len() + 1);
+        let cut = if self.random.chance(60) { 0 } else { self.random.below(bytes.len() + 1) };
         let bytes = [&bytes[cut..], &bytes[..cut]].concat();
         Scattered { memory: self.endpoint(end).register(bytes, access), cut }
     }

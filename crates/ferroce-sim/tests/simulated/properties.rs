@@ -33,3 +33,9 @@ fn live_engines_survive_changed_packets() {
     let sent: usize = (0..500).map(|seed| fuzz::packets(&Random(seed).bytes(300))).sum();
     assert!(sent > 5000, "only {sent} packets were changed");
 }
+
+#[test]
+fn a_peer_that_scribbles_in_the_shared_memory_does_no_harm() {
+    let corrupt = (0..500).filter(|seed| fuzz::ring(&Random(*seed).bytes(240))).count();
+    assert!(corrupt > 50, "only {corrupt} links were found corrupt");
+}

@@ -18,6 +18,12 @@ fn two_thousand_seeds_break_no_rule() {
         "stops",
         "partitions",
         "devices removed",
+        "loans pulled",
+        "direct wake-ups",
+        "changes during a READ",
+        "windows closed during a WRITE",
+        "regions taken back during a pull",
+        "flushes after delivery",
     ] {
         assert!(total.0.get(what) > Some(&200), "too few {what}:\n{total}");
     }

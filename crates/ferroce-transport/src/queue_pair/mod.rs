@@ -173,7 +173,9 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     /// Whether it cannot go on until requests are acknowledged, signalled or not.
     #[inline]
     pub fn is_stalled(&self) -> bool {
-        self.requester.cursor < self.sends.works.len() || self.attributes.draining
+        let next = self.sends.works.get(self.requester.cursor);
+        next.is_some_and(|work| work.failure.is_some() || work.operation.is_local())
+            || self.attributes.draining
     }
 
     /// Sends what it can. It stops when the outlet or the window is full.
@@ -186,7 +188,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         if self.responder.has_replies() {
             self.transmit_replies(environment, outlet);
         }
-        self.transmit_messages(outlet);
+        self.transmit_messages(environment.keys(), outlet);
         if self.requester.cursor < self.sends.works.len() {
             self.transmit_requests(environment, outlet);
         }

@@ -11,7 +11,7 @@ use ferroce_wire::{Header, Operation, Psn, Service};
 
 use super::QueuePair;
 use crate::send_queue::Stored;
-use crate::{Environment, Memory, Outlet, Payload, Piece, SendOperation};
+use crate::{Environment, KeyTable, Memory, Outlet, Payload, Piece, SendOperation};
 
 /// The header of an RC SEND or WRITE that is whole in one burst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,17 +42,17 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
 
     /// Sends requests from the cursor on, for as long as each is a [`Message`] in one piece.
     #[inline(always)]
-    pub(super) fn transmit_messages(&mut self, outlet: &mut impl Outlet<M>) {
+    pub(super) fn transmit_messages(&mut self, table: &KeyTable<M>, outlet: &mut impl Outlet<M>) {
         let requester = &self.requester;
         let is_calm =
             requester.fetches.is_empty() && requester.recovery.is_calm(requester.acknowledged);
         if is_calm && self.predicts() {
-            while self.transmit_message(outlet).is_some() {}
+            while self.transmit_message(table, outlet).is_some() {}
         }
     }
 
     #[inline(always)]
-    fn transmit_message(&mut self, outlet: &mut impl Outlet<M>) -> Option<()> {
+    fn transmit_message(&mut self, table: &KeyTable<M>, outlet: &mut impl Outlet<M>) -> Option<()> {
         let requester = &mut self.requester;
         let work = self.sends.works.get(requester.cursor)?;
         let (length, mtu) = (work.length, self.attributes.path_mtu);
@@ -69,7 +69,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         }
         let payload = match work.data {
             Stored::One(sge) => {
-                let (memory, offset) = self.keys.known(self.setup.domain, sge, Access::empty())?;
+                let (memory, offset) =
+                    self.keys.region(table, self.setup.domain, sge, Access::empty())?;
                 Piece::Memory { memory, offset, length, key: sge.key }
             }
             Stored::Inline { start, .. } => match self.sends.inline(start, length) {
@@ -138,7 +139,10 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             }
             _ => return false,
         };
-        let Some((memory, offset)) = self.keys.known(domain, range, right) else { return false };
+        let Some((memory, offset)) = self.keys.region(environment.keys(), domain, range, right)
+        else {
+            return false;
+        };
         if payload.copy_to(0, length, memory, offset).is_err() {
             return false;
         }

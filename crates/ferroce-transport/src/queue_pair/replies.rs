@@ -51,13 +51,11 @@ impl Responder {
 }
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
-    /// Whether the request that was just handled, which starts at `psn`, has earned a plain ACK.
-    /// If so that ACK is not sent: the caller tells the peer in its own way.
-    pub fn take_acknowledgement(&mut self, psn: Psn) -> bool {
-        let is_it = |reply: &mut Reply| {
-            matches!(*reply, Reply::Plain { psn: last, acknowledgement: Acknowledgement::PLAIN }
-                if last.since(psn) >= 0)
-        };
+    /// Whether the burst of `length` bytes at `psn`, which was just handled, has earned a plain ACK
+    /// of its own. If so that ACK is not sent: the caller tells the peer in its own way.
+    pub fn take_acknowledgement(&mut self, psn: Psn, length: u32) -> bool {
+        let last = psn.after(self.attributes.path_mtu.packets(length)).previous();
+        let is_it = |reply: &mut Reply| matches!(*reply, Reply::Plain { psn, acknowledgement: Acknowledgement::PLAIN } if psn == last);
         self.responder.replies.pop_back_if(is_it).is_some()
     }
 

@@ -3,15 +3,25 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
+use crate::ring::Wake;
+
 /// With this many polls in a row, the program counts as polling.
 const POLLING: u32 = 32;
+
+/// What the program did between two looks of the progress thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Activity {
+    None,
+    Calls,
+    Polling,
+}
 
 /// The program's threads write these only when they change, so polling shares no cache line.
 #[derive(Debug, Default)]
 pub struct Attendance {
-    /// Polls since the last tick or hand-over, up to [`POLLING`].
+    /// Polls since the last look or hand-over, up to [`POLLING`].
     polls: AtomicU32,
-    /// Whether the program has been polling at any time since the last tick.
+    has_called: AtomicBool,
     has_polled: AtomicBool,
     /// Whether the program has said that it may sleep, and has not gone back to polling.
     handed_over: AtomicBool,
@@ -21,12 +31,13 @@ pub struct Attendance {
 
 impl Attendance {
     /// Counts a poll. One that finds work can take long, so a few of those count as many.
-    #[inline]
+    #[inline(always)]
     pub fn handle_poll(&self, worked: bool) {
         let before = self.polls.load(Relaxed);
         if before < POLLING {
             let polls = before + if worked { POLLING / 2 } else { 1 };
             self.polls.store(polls, Relaxed);
+            self.has_called.store(true, Relaxed);
             if polls >= POLLING {
                 self.has_polled.store(true, Relaxed);
                 self.handed_over.store(false, SeqCst);
@@ -34,19 +45,29 @@ impl Attendance {
         }
     }
 
+    #[inline]
     pub fn hand_over(&self) {
         self.polls.store(0, Relaxed);
+        self.has_called.store(true, Relaxed);
         self.handed_over.store(true, SeqCst);
     }
 
-    /// Decides whether the progress thread goes on ticking.
-    pub fn tick(&self) {
+    /// What the program has done since the last call.
+    pub fn take_activity(&self) -> Activity {
         self.polls.store(0, Relaxed);
-        self.ticking.store(self.has_polled.swap(false, Relaxed), SeqCst);
+        match (self.has_polled.swap(false, Relaxed), self.has_called.swap(false, Relaxed)) {
+            (true, _) => Activity::Polling,
+            (_, true) => Activity::Calls,
+            _ => Activity::None,
+        }
     }
 
-    pub fn has_made_a_poll(&self) -> bool {
-        self.polls.load(Relaxed) > 0 || self.has_polled.load(Relaxed)
+    pub fn has_called(&self) -> bool {
+        self.has_called.load(Relaxed)
+    }
+
+    pub fn set_ticking(&self, ticking: bool) {
+        self.ticking.store(ticking, SeqCst);
     }
 
     #[inline]
@@ -57,5 +78,11 @@ impl Attendance {
     /// Whether links may stay unarmed.
     pub fn is_attended(&self) -> bool {
         self.is_ticking() && !self.handed_over.load(SeqCst)
+    }
+
+    /// What an armed link asks of its peer.
+    #[inline]
+    pub fn wake(&self) -> Wake {
+        if self.is_ticking() { Wake::UnlessInvited } else { Wake::Always }
     }
 }

@@ -4,14 +4,17 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
+use ferroce_link::{Peer, System};
 use ferroce_types::{Error, Result, ensure};
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, SocketFlags};
 
+use super::connection::{Connection, Credentials, has_hung_up};
+use super::handshake::{self, Greeting};
+use super::segment::Shared;
 use crate::descriptor::Descriptor;
-use crate::local::{Credentials, Greeting, Peer};
 use crate::lock;
 
 const FIRST_TOKEN: u64 = 16;
@@ -20,23 +23,23 @@ const MOST_CONNECTIONS: usize = 16384;
 /// A caller speaks right after it connects, so more than this many silent ones mean no good.
 const MOST_SILENT: usize = 128;
 
-pub struct Switchboard {
+pub struct Switchboard<S: System> {
     epoll: Descriptor,
     next_token: AtomicU64,
-    lines: Mutex<FxHashMap<u64, Line>>,
+    lines: Mutex<FxHashMap<u64, Line<S>>>,
     /// The link that this process sends on to each other one. Two that call each other at once
     /// have two links, and one way needs to stay on one of them to stay in order.
-    by_process: Mutex<FxHashMap<i32, Arc<Peer>>>,
+    by_process: Mutex<FxHashMap<i32, Arc<Peer<S>>>>,
     /// Listeners whose callers found no free descriptor.
     starved: Mutex<Vec<u64>>,
     /// The identity of the capture that this process writes, which each peer is told; or 0.
     capture: u64,
 }
 
-enum Line {
+enum Line<S: System> {
     Listener(Arc<Listener>),
     Silent(Descriptor),
-    Link(Arc<Peer>),
+    Link(Arc<Peer<S>>),
 }
 
 /// A name that this process holds.
@@ -46,7 +49,7 @@ pub struct Listener {
     state: Mutex<(Option<Descriptor>, bool)>,
 }
 
-impl Switchboard {
+impl<S: System<Segment = Shared, Socket = Connection>> Switchboard<S> {
     pub fn new(capture: u64) -> Result<Self> {
         let epoll = Descriptor::open(|| epoll::create(CreateFlags::CLOEXEC));
         Ok(Self {
@@ -92,13 +95,19 @@ impl Switchboard {
     }
 
     /// The link to the process at the other end of a socket just connected.
-    pub fn link(&self, socket: Descriptor, random: u64) -> Result<Arc<Peer>> {
+    pub fn link(&self, socket: Descriptor, random: u64) -> Result<Arc<Peer<S>>> {
         let credentials = Credentials::of(&socket)?;
         let known = lock(&self.by_process).get(&credentials.process).cloned();
-        match known.filter(|peer| !peer.has_hung_up()) {
+        match known.filter(|peer| !has_hung_up(peer.socket())) {
             Some(peer) => Ok(peer),
             None => {
-                let peer = Arc::new(Peer::greet(socket, credentials, random)?);
+                // A process that cannot be seen from here cannot be known again, so each look-up
+                // has a link of its own.
+                let (is_private, (shared, file)) = (credentials.process == 0, Shared::create()?);
+                let connection = Connection::new(socket, credentials);
+                let peer =
+                    Arc::new(Peer::create(shared, connection, random, self.capture, is_private));
+                handshake::greet(peer.socket(), &file, is_private)?;
                 self.insert(Line::Link(Arc::clone(&peer)))?;
                 Ok(self.first_link(peer))
             }
@@ -106,7 +115,7 @@ impl Switchboard {
     }
 
     /// Handles a readable socket. If it is a link's, that is returned for the caller to handle.
-    pub fn handle(&self, token: u64) -> Option<Arc<Peer>> {
+    pub fn handle(&self, token: u64) -> Option<Arc<Peer<S>>> {
         let mut lines = lock(&self.lines);
         match lines.get(&token)? {
             Line::Link(peer) => return Some(Arc::clone(peer)),
@@ -126,8 +135,8 @@ impl Switchboard {
     }
 
     /// Forgets a link whose peer has gone.
-    pub fn remove(&self, token: u64, peer: &Arc<Peer>) {
-        let _ = epoll::delete(&self.epoll, &**peer);
+    pub fn remove(&self, token: u64, peer: &Arc<Peer<S>>) {
+        let _ = epoll::delete(&self.epoll, peer.socket());
         lock(&self.lines).remove(&token);
         lock(&self.by_process).retain(|_, known| !Arc::ptr_eq(known, peer));
     }
@@ -171,13 +180,15 @@ impl Switchboard {
     }
 
     fn welcome(&self, socket: Descriptor) {
-        let welcomed = Peer::welcome(socket).and_then(|greeting| match greeting {
+        let welcomed = handshake::welcome(socket).and_then(|greeting| match greeting {
             Greeting::Gone => Ok(()),
             Greeting::Silent(socket) => self.insert(Line::Silent(socket)),
-            Greeting::Link(peer) => {
-                let peer = Arc::from(peer);
+            Greeting::Link { shared, connection, is_private } => {
+                let peer = Arc::new(Peer::open(shared, connection, self.capture));
                 self.insert(Line::Link(Arc::clone(&peer)))?;
-                self.first_link(peer);
+                if !is_private {
+                    self.first_link(peer);
+                }
                 Ok(())
             }
         });
@@ -187,23 +198,20 @@ impl Switchboard {
     }
 
     /// The first live link to the peer's process, which is this one if there was none.
-    fn first_link(&self, peer: Arc<Peer>) -> Arc<Peer> {
-        let process = peer.credentials().process;
+    fn first_link(&self, peer: Arc<Peer<S>>) -> Arc<Peer<S>> {
+        let process = peer.socket().credentials().process;
         if process == 0 {
             return peer;
         }
         let mut by_process = lock(&self.by_process);
         let first = by_process.entry(process).or_insert_with(|| Arc::clone(&peer));
-        if !Arc::ptr_eq(first, &peer) && first.has_hung_up() {
+        if !Arc::ptr_eq(first, &peer) && has_hung_up(first.socket()) {
             *first = peer;
         }
         Arc::clone(first)
     }
 
-    fn insert(&self, line: Line) -> Result<()> {
-        if let Line::Link(peer) = &line {
-            peer.announce_capture(self.capture);
-        }
+    fn insert(&self, line: Line<S>) -> Result<()> {
         let token = self.new_token();
         let mut lines = lock(&self.lines);
         ensure!(
@@ -216,7 +224,7 @@ impl Switchboard {
                 self.add(socket, token, EventFlags::IN)?;
                 hang_up_on_the_longest_silent(&mut lines);
             }
-            Line::Link(peer) => self.add(&**peer, token, EventFlags::IN)?,
+            Line::Link(peer) => self.add(peer.socket(), token, EventFlags::IN)?,
             Line::Listener(_) => {}
         }
         lines.insert(token, line);
@@ -229,7 +237,7 @@ impl Switchboard {
 }
 
 /// Keeps callers that never speak from using up the program's descriptors.
-fn hang_up_on_the_longest_silent(lines: &mut FxHashMap<u64, Line>) {
+fn hang_up_on_the_longest_silent<S: System>(lines: &mut FxHashMap<u64, Line<S>>) {
     let silent = || lines.iter().filter(|(_, line)| matches!(line, Line::Silent(_)));
     if silent().count() >= MOST_SILENT
         && let Some(oldest) = silent().map(|(token, _)| *token).min()
@@ -239,7 +247,7 @@ fn hang_up_on_the_longest_silent(lines: &mut FxHashMap<u64, Line>) {
     }
 }
 
-impl AsFd for Switchboard {
+impl<S: System> AsFd for Switchboard<S> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
@@ -253,7 +261,7 @@ mod tests {
 
     #[test]
     fn only_so_many_silent_callers_are_kept() {
-        let switchboard = Switchboard::new(0).unwrap();
+        let switchboard = Switchboard::<crate::Host>::new(0).unwrap();
         let call = |_| {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             let (caller, callee) =

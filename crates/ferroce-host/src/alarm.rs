@@ -1,17 +1,24 @@
-//! The engine's next deadline.
+//! The clock, and the engine's next deadline.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ferroce_types::{Error, Instant, Result};
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use rustix::time::{
+    ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec,
+};
 
 use crate::descriptor::Descriptor;
-use crate::host::now;
 use crate::lock;
 
 const NEVER: u64 = u64::MAX;
+
+#[inline]
+pub fn now() -> Instant {
+    let time = rustix::time::clock_gettime(ClockId::Monotonic);
+    Instant(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}
 
 /// A deadline that polling threads watch, with a timer behind it for when nobody polls.
 pub struct Alarm {

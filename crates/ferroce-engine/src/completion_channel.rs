@@ -1,0 +1,96 @@
+//! Completion channels, which tell when a completion queue has something.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use ferroce_types::{Instant, Result};
+
+use crate::lifetime::Lifetime;
+use crate::{Context, Engine, EventQueue, EventSource, Platform, lock};
+
+/// How long a peer may take to give the token that it owes.
+const PATIENCE: Duration = Duration::from_millis(200);
+
+/// Tells which of its completion queues have fired.
+pub struct CompletionChannel<P: Platform> {
+    context: Arc<Context<P>>,
+    events: EventQueue<P, Arc<EventSource>>,
+    pub(crate) lifetime: Lifetime,
+}
+
+/// The channels that a peer owes a token, each with when it is overdue.
+pub(crate) struct WatchedChannels<P: Platform>(Mutex<VecDeque<Watched<P>>>);
+
+type Watched<P> = (Instant, Weak<CompletionChannel<P>>);
+
+impl<P: Platform> Default for WatchedChannels<P> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<P: Platform> Context<P> {
+    /// Makes a completion channel.
+    pub fn create_channel(self: &Arc<Self>) -> Result<Arc<CompletionChannel<P>>> {
+        self.check_usable()?;
+        let (context, events) = (Arc::clone(self), EventQueue::new(self.engine())?);
+        Ok(Arc::new(CompletionChannel { context, events, lifetime: Lifetime::default() }))
+    }
+}
+
+impl<P: Platform> CompletionChannel<P> {
+    /// The context that it is on.
+    pub fn context(&self) -> &Arc<Context<P>> {
+        &self.context
+    }
+
+    /// The queues that have fired. Each event must be acknowledged on the source that it gives.
+    pub fn events(&self) -> &EventQueue<P, Arc<EventSource>> {
+        &self.events
+    }
+
+    /// Destroys it, unless a queue still reports to it.
+    pub fn destroy(&self) -> Result<()> {
+        if !self.context.engine().platform().is_inherited() {
+            self.lifetime.end("completion channel")?;
+        }
+        Ok(())
+    }
+
+    /// Queues an event for `source` if `decide` says so, and with that whether a peer gives its
+    /// token. The events must then be announced.
+    pub(crate) fn fire_if(
+        self: &Arc<Self>,
+        source: &Arc<EventSource>,
+        decide: impl FnOnce() -> Option<bool>,
+    ) {
+        let make = || {
+            let is_owed = decide()?;
+            source.unacknowledged.add();
+            Some((Arc::clone(source), is_owed))
+        };
+        if self.events.push_quietly_if(make) {
+            self.watch();
+        }
+    }
+
+    fn watch(self: &Arc<Self>) {
+        let engine = self.context.engine();
+        let deadline = engine.platform().now() + PATIENCE;
+        lock(&engine.watched_channels.0).push_back((deadline, Arc::downgrade(self)));
+        engine.platform().wake_at(deadline);
+    }
+}
+
+impl<P: Platform> Engine<P> {
+    /// Gives the tokens that are overdue by `now`.
+    pub(crate) fn mend_channels(&self, now: Instant) {
+        let watched = &self.watched_channels.0;
+        let next_due = || lock(watched).pop_front_if(|(deadline, _)| *deadline <= now);
+        let due = std::iter::from_fn(next_due).filter_map(|(_, channel)| channel.upgrade());
+        due.filter(|channel| channel.events.mend()).for_each(|channel| channel.watch());
+        let next = lock(watched).front().map(|(deadline, _)| *deadline);
+        next.into_iter().for_each(|deadline| self.platform().wake_at(deadline));
+    }
+}
