@@ -6,7 +6,7 @@
 //! 2. after each, drains [`Manager::poll_event`] and rearms from [`Manager::poll_timeout`].
 //!
 //! The manager never touches a queue pair. It says what the attributes of one must be
-//! ([`Manager::qp_attributes`]), and the driver applies them.
+//! ([`Manager::qp_attributes`]), and the driver applies them, through [`Driving`].
 //!
 //! Functions such as `cm_rep_handler`, `cma_check_port` and `ucma_listen` are where Linux 6.12 has the
 //! same rule, in `drivers/infiniband/core`.
@@ -14,6 +14,7 @@
 //! Internal to ferroce, with no stable interface.
 #![forbid(unsafe_code)]
 
+mod driving;
 mod environment;
 mod event;
 mod ib;
@@ -21,6 +22,7 @@ mod rdma;
 mod recipient;
 mod sa;
 
+pub use driving::Driving;
 pub use environment::{
     Binding, BindingMode, Device, Envelope, Environment, Incoming, Outgoing, RemotePeer,
 };

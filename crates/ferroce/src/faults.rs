@@ -11,7 +11,9 @@
 //! # Ok::<(), ferroce::Error>(())
 //! ```
 //!
-//! Faults hit the whole process, so a test that uses them needs a process of its own.
+//! An [`Injector`]'s faults hit the whole process, so a test that uses one needs a process of its
+//! own. [`Connection::set_faults`](crate::Connection::set_faults) and
+//! [`abort`](crate::Connection::abort) hit one connection, so such tests can run in parallel.
 
 use std::fmt;
 use std::sync::Arc;
@@ -21,9 +23,10 @@ use ferroce_engine::{Engine, Injection};
 use ferroce_host::Host;
 use ferroce_host::instruments::failures::Failure;
 
-use crate::{Error, Result};
+use crate::error::require;
+use crate::{Backend, Error, Result};
 
-/// What happens to the packets that the process sends. Rates are from 0 to 1.
+/// What happens to the packets that a process or a connection sends. Rates are from 0 to 1.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Faults(ferroce_engine::Faults);
@@ -63,6 +66,13 @@ impl Faults {
         self.0.seed = seed;
         self
     }
+
+    pub(crate) fn checked(&self) -> Result<ferroce_engine::Faults> {
+        for rate in [self.0.drop, self.0.reorder, self.0.duplicate] {
+            require!((0.0..=1.0).contains(&rate), "a rate of {rate} is not from 0 to 1");
+        }
+        Ok(self.0)
+    }
 }
 
 /// Breaks the software back end of one network namespace, in this process only.
@@ -74,8 +84,16 @@ pub struct Injector(Arc<Engine<Host>>);
 
 impl Injector {
     /// Allows faults in the calling thread's network namespace, as `--allow-faults` does.
+    ///
+    /// Fails with [`Unsupported`](crate::ErrorKind::Unsupported) where they would have no effect:
+    /// if the default back end is the kernel, and the program has not asked for the software one.
     pub fn new() -> Result<Self> {
-        crate::log::start();
+        require!(
+            Backend::is_software_in_use()?,
+            Unsupported,
+            "faults have no effect on the kernel back end: set FERROCE_BACKEND=software, or call \
+             Backend::software first and use that"
+        );
         let engine = ferroce_host::engine()?;
         if !engine.allows_faults() {
             engine.set_faults(Faults::new().0);
@@ -86,11 +104,7 @@ impl Injector {
     /// Replaces the packets' faults, on open connections too. Fails if a rate is out of range.
     pub fn set(&self, faults: &Faults) -> Result<()> {
         self.0.check_process()?;
-        let rates = [faults.0.drop, faults.0.reorder, faults.0.duplicate];
-        if let Some(rate) = rates.into_iter().find(|rate| !(0.0..=1.0).contains(rate)) {
-            return Err(Error::invalid(format!("a rate of {rate} is not from 0 to 1")));
-        }
-        self.0.set_faults(faults.0);
+        self.0.set_faults(faults.checked()?);
         Ok(())
     }
 

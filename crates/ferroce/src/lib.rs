@@ -27,7 +27,7 @@
 //!   With the feature `tokio`, the module of that name has their asynchronous forms.
 //! - [`verbs`] and [`cm`] have the objects of libibverbs and librdmacm, one to one.
 //!
-//! Both speak the standard protocols, with nothing added, so the peer can be any RDMA program.
+//! Both speak the standard protocols, so the peer can be any RDMA program.
 //!
 //! # Two back ends
 //!
@@ -59,8 +59,9 @@ pub mod verbs;
 pub use address::{Address, ToAddresses};
 pub use backend::{Backend, BackendKind, Link};
 pub use endpoint::{
-    Connection, Datagram, DatagramEndpoint, Listener, Message, Options, Peer, Request,
+    Batch, Connection, Datagram, DatagramEndpoint, Listener, Message, Options, Peer, Pending,
+    Request, Statistics,
 };
 pub use error::{Error, ErrorKind, Rejection, Result};
 #[doc(no_inline)]
-pub use verbs::{Access, Buffer, MemoryRegion, RemoteMemory, SharedMemory};
+pub use verbs::{Access, Buffer, BufferPool, MemoryRegion, RemoteMemory, SharedMemory};

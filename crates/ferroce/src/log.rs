@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tracing::Record;
 
-use crate::sync::{PerProcess, lock};
+use crate::sync::{PerProcess, lock, spawn};
 
 const MOST_WAITING: usize = 16_384;
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(1);
@@ -38,7 +38,10 @@ struct State {
 pub fn start() {
     ferroce_host::init_logging();
     tracing::divert(enqueue);
-    ferroce_host::before_goodbye(ferroce_host::Layer::Messages, drain);
+    ferroce_host::before_goodbye(ferroce_host::Layer::Messages, || {
+        crate::endpoint::close_all();
+        drain();
+    });
 }
 
 fn enqueue(record: Record) {
@@ -49,7 +52,7 @@ fn enqueue(record: Record) {
     if IS_EMITTER.get() {
         return;
     }
-    let queue = QUEUE.get_or_init(Queue::default);
+    let queue = QUEUE.get_or_init(Default::default);
     let mut state = lock(&queue.state);
     if state.waiting.len() == MOST_WAITING {
         state.lost += 1;
@@ -58,8 +61,7 @@ fn enqueue(record: Record) {
     state.waiting.push_back(record);
     state.unfinished += 1;
     if !state.has_thread {
-        let thread = std::thread::Builder::new().name("ferroce-log".into());
-        state.has_thread = thread.spawn(|| emit(queue)).is_ok();
+        state.has_thread = spawn("ferroce-log", || emit(queue)).is_ok();
     }
     queue.changed.notify_all();
 }
@@ -87,8 +89,8 @@ fn emit(queue: &Queue) {
 }
 
 /// Lets the subscriber have the process's last events.
-pub fn drain() {
-    let queue = QUEUE.get_or_init(Queue::default);
+fn drain() {
+    let queue = QUEUE.get_or_init(Default::default);
     let is_busy = |state: &mut State| state.has_thread && state.unfinished > 0;
     drop(queue.changed.wait_timeout_while(lock(&queue.state), PATIENCE_AT_EXIT, is_busy));
 }

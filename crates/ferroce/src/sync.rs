@@ -3,12 +3,21 @@
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+pub use ferroce_host::fork::{Birth, PerProcess};
 pub use ferroce_types::sync::lock;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::{Error, ErrorKind, Result};
+
+/// Starts a thread that takes none of the program's signals.
+pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    ferroce_host::shield::without_signals(|| {
+        std::thread::Builder::new().name(name.into()).spawn(run)
+    })
+}
 
 /// When a wait gives up.
 #[derive(Clone, Copy)]
@@ -90,15 +99,10 @@ impl Timeout {
     }
 }
 
-/// A static of which a forked child gets a new one, since its parent's may be locked for good.
-pub struct PerProcess<T>([std::sync::OnceLock<T>; 16]);
+pub const INHERITED: &str = "this object belongs to the parent process";
 
-impl<T> PerProcess<T> {
-    pub const fn new() -> Self {
-        Self([const { std::sync::OnceLock::new() }; _])
-    }
-
-    pub fn get_or_init(&self, make: impl FnOnce() -> T) -> &T {
-        self.0[ferroce_host::descriptor::fork_generation() as usize % 16].get_or_init(make)
-    }
+/// Refuses an object in a forked child, where its locks may be held for good.
+#[inline]
+pub fn check_birth(birth: Birth) -> Result<()> {
+    if birth.is_inherited() { Err(Error::from_errno(libc::EBADF, INHERITED)) } else { Ok(()) }
 }

@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use ferroce_cm::Offer;
+use ferroce_cm::{Driving, Offer};
 use ferroce_types::cm::{ConnectionParameters, Ece, PortSpace};
-use ferroce_types::{
-    Access, AsyncEventKind, QpAttributes, QpMask, QpState, QpType, Result, ensure,
-};
+use ferroce_types::{AsyncEventKind, QpAttributes, QpMask, QpState, QpType, Result, ensure};
 
 use super::Id;
 use super::id::Entry;
@@ -20,24 +18,21 @@ impl<P: Platform> Id<P> {
     /// Binds a new queue pair to the id, which must have a device, as `rdma_create_qp` does. A
     /// connected one goes to INIT, and gets its rights from the connection. UD goes on to RTS.
     pub fn bind_queue_pair(&self, queue_pair: &Arc<QueuePair<P>>) -> Result<()> {
-        self.with(|machine, world, entry| entry.take_queue_pair(machine, world, queue_pair, None))
+        self.adopt_queue_pair(queue_pair, Driving::default())
     }
 
-    /// Like [`bind_queue_pair`](Self::bind_queue_pair) for a queue pair in RESET or INIT, once the
-    /// id has a path. The peer gets the rights in `access`, whatever the connection's depths.
-    pub fn adopt_queue_pair(&self, queue_pair: &Arc<QueuePair<P>>, access: Access) -> Result<()> {
+    /// Like [`bind_queue_pair`](Self::bind_queue_pair), for a queue pair in RESET or INIT that is
+    /// to be driven in another way.
+    pub fn adopt_queue_pair(&self, queue_pair: &Arc<QueuePair<P>>, driving: Driving) -> Result<()> {
         self.with(|machine, world, entry| {
-            ensure!(!machine.paths(self.key)?.is_empty(), EINVAL, "the route is not resolved");
-            let (given, wanted) = (queue_pair.qp_type(), self.qp_type());
-            ensure!(given == wanted, EINVAL, "the queue pair is {given:?}, the id {wanted:?}");
-            entry.take_queue_pair(machine, world, queue_pair, Some(access))
+            entry.take_queue_pair(machine, world, queue_pair, driving)
         })
     }
 
     /// Changes which queue pair the id drives, and does nothing to either.
     pub fn replace_queue_pair(&self, queue_pair: Option<Arc<QueuePair<P>>>) -> Result<()> {
         self.with(|_, _, entry| {
-            (entry.queue_pair, entry.access) = (queue_pair, None);
+            (entry.queue_pair, entry.driving) = (queue_pair, Driving::default());
             Ok(())
         })
     }
@@ -146,9 +141,7 @@ impl<P: Platform> Entry<P> {
         ece: Ece,
     ) -> Result<()> {
         let result = (|| {
-            let vendor = ece.vendor_id;
-            let known = vendor == 0 || vendor == self.local_ece.vendor_id;
-            ensure!(known, EINVAL, "the peer answered with the ECE of vendor {vendor:#08x}");
+            Driving::check_reply(self.local_ece, ece)?;
             self.make_ready(machine, world, None)?;
             machine.establish(world, self.id.key)
         })();
@@ -160,11 +153,8 @@ impl<P: Platform> Entry<P> {
     }
 
     pub(super) fn abandon_queue_pair(&self) {
-        let attributes = QpAttributes { state: QpState::Error, ..QpAttributes::default() };
-        if let Some(queue_pair) = &self.queue_pair
-            && let Err(error) = queue_pair.modify(&attributes, QpMask::STATE)
-        {
-            tracing::debug!("{}: its queue pair did not go to ERR: {error}", self.id);
+        if let Some(queue_pair) = &self.queue_pair {
+            Driving::stop(false, |attributes, mask| queue_pair.modify(attributes, mask));
         }
     }
 
@@ -173,24 +163,21 @@ impl<P: Platform> Entry<P> {
         machine: &mut ferroce_cm::Manager,
         world: &mut World<'_, P>,
         queue_pair: &Arc<QueuePair<P>>,
-        access: Option<Access>,
+        driving: Driving,
     ) -> Result<()> {
         self.require_no_queue_pair()?;
-        let (mut attributes, mask) = machine.qp_attributes(world, self.id.key, QpState::Init)?;
+        let initial = machine.qp_attributes(world, self.id.key, QpState::Init)?;
         let device =
             world.engine.device_for_id(&machine.addresses(self.id.key)?, self.id.qp_type());
         let same = device.is_some_and(|device| Arc::ptr_eq(&device, queue_pair.context().device()));
         ensure!(same, EINVAL, "the queue pair is not on the id's device");
-        attributes.access = access.unwrap_or(attributes.access);
-        queue_pair.modify(&attributes, mask)?;
-        if self.id.qp_type() == QpType::Ud {
-            let to = |state| QpAttributes { state, ..QpAttributes::default() };
-            queue_pair.modify(&to(QpState::ReadyToReceive), QpMask::STATE)?;
-            queue_pair.modify(&to(QpState::ReadyToSend), QpMask::STATE | QpMask::SQ_PSN)?;
-        }
-        // The software device has no vendor options.
-        self.local_ece = Ece::default();
-        (self.queue_pair, self.access) = (Some(Arc::clone(queue_pair)), access);
+        driving.begin(
+            self.id.qp_type(),
+            |_| Ok(initial),
+            |to, mask| queue_pair.modify(to, mask),
+        )?;
+        self.local_ece = driving.ece;
+        (self.queue_pair, self.driving) = (Some(Arc::clone(queue_pair)), driving);
         Ok(())
     }
 
@@ -202,16 +189,8 @@ impl<P: Platform> Entry<P> {
         depths: Option<&ConnectionParameters>,
     ) -> Result<()> {
         let Some(queue_pair) = &self.queue_pair else { return Ok(()) };
-        for state in [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend] {
-            let (mut attributes, mask) = machine.qp_attributes(world, self.id.key, state)?;
-            attributes.access = self.access.unwrap_or(attributes.access);
-            if let Some(depths) = depths {
-                attributes.responder_resources = depths.responder_resources;
-                attributes.initiator_depth = depths.initiator_depth;
-            }
-            queue_pair.modify(&attributes, mask)?;
-        }
-        Ok(())
+        let ask = |state| machine.qp_attributes(world, self.id.key, state);
+        self.driving.make_ready(depths, ask, |to, mask| queue_pair.modify(to, mask))
     }
 
     fn complete(

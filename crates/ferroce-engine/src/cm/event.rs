@@ -30,6 +30,8 @@ pub struct Event<P: Platform> {
     pub detail: EventDetail,
     /// The peer's private data, at its field's full size. Empty if the event has none.
     pub private_data: Vec<u8>,
+    /// The peer's vendor options, in a request or a reply.
+    pub ece: ferroce_types::cm::Ece,
     /// What was given to [`Id::write_event`].
     pub argument: u64,
     /// What went wrong, in plain words, if something did.
@@ -82,7 +84,7 @@ impl<P: Platform> Event<P> {
         if let Some(error) = failure {
             fail(&mut event, &error);
         }
-        let ferroce_cm::Event { kind, status, detail, private_data, cause, .. } = event;
+        let ferroce_cm::Event { kind, status, detail, private_data, ece, cause, .. } = event;
         Some(Self {
             id,
             listener,
@@ -90,6 +92,7 @@ impl<P: Platform> Event<P> {
             status,
             detail,
             private_data,
+            ece,
             argument,
             cause,
             failed_on_reading,

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use ferroce_cm::{Addresses, EventDetail, IdOption};
+use ferroce_cm::{Addresses, Driving, EventDetail, IdOption};
 use ferroce_types::cm::{Address, Ece, EventKind, PathRecord, PortSpace};
-use ferroce_types::{Access, QpType, Result, error};
+use ferroce_types::{QpType, Result, error};
 
 use super::channel::Queued;
 use super::event::Outstanding;
@@ -37,8 +37,7 @@ pub(super) struct Entry<P: Platform> {
     pub id: Arc<Id<P>>,
     pub channel: Arc<Channel<P>>,
     pub queue_pair: Option<Arc<QueuePair<P>>>,
-    /// The caller's choice of the peer's rights, in place of the connection's.
-    pub access: Option<Access>,
+    pub driving: Driving,
     pub local_ece: Ece,
     pub remote_ece: Ece,
     /// Whether a response became a connection error. The connection's end is then no news.
@@ -81,7 +80,7 @@ impl<P: Platform> Entry<P> {
             id,
             channel: Arc::clone(channel),
             queue_pair: None,
-            access: None,
+            driving: Driving::default(),
             local_ece: Ece::default(),
             remote_ece: Ece::default(),
             failed_to_connect: false,

@@ -46,7 +46,7 @@ pub(crate) struct Fate {
 }
 
 impl Dice {
-    fn new(stream: u64) -> Self {
+    pub(crate) fn new(stream: u64) -> Self {
         Self { stream, rolls: 0 }
     }
 
@@ -110,10 +110,10 @@ impl<P: Platform> Engine<P> {
         Some([2, 1].map(|back| Dice::new(impairment.next_stream - back)))
     }
 
-    /// The faults of what leaves through `interface`.
-    pub(crate) fn faults_on(&self, interface: u32) -> Faults {
+    /// The faults of what leaves through `interface`, from a sender that may have its `own`.
+    pub(crate) fn faults_on(&self, interface: u32, own: Option<Faults>) -> Faults {
         let down = self.is_cut_off(interface);
-        let faults = lock(&self.instruments.impairment).faults;
+        let faults = own.unwrap_or_else(|| lock(&self.instruments.impairment).faults);
         Faults { drop: if down { 1.0 } else { faults.drop }, ..faults }
     }
 
@@ -131,7 +131,7 @@ impl<P: Platform> Engine<P> {
 
     #[cold]
     pub(crate) fn send_with_faults(&self, link: &P::Link, parcel: &Parcel<'_>) {
-        let faults = self.faults_on(parcel.flow.interface);
+        let faults = self.faults_on(parcel.flow.interface, None);
         let mut impairment = lock(&self.instruments.impairment);
         let stream = usize::from(parcel.header.destination_qp == MANAGEMENT_QP);
         let fate = impairment.dice[stream].decide(&faults);

@@ -19,6 +19,8 @@ const LARGEST_BURST: u32 = 64 << 10;
 pub(super) struct Probe {
     /// The decisions for its requests and its responses, if it is under faults.
     dice: Option<[Dice; 2]>,
+    /// Its own, in place of the engine's.
+    faults: Option<Faults>,
     held: DelayLine<(Header, Mtu)>,
     /// When the engine has been asked to call back for `held`.
     wake: Option<Instant>,
@@ -57,7 +59,8 @@ impl Probe {
     /// Lets all that is held go, since the queue pair has stopped.
     pub(super) fn stop<M: Memory>(&mut self, link: Option<&mut impl Link<M>>, number: u32) {
         link.map(|link| self.release(link, number, Instant(u64::MAX)));
-        *self = Self { dice: self.dice, has_reported: self.has_reported, ..Self::default() };
+        let Self { dice, faults, has_reported, .. } = *self;
+        *self = Self { dice, faults, has_reported, ..Self::default() };
     }
 }
 
@@ -165,11 +168,11 @@ impl<P: Platform> Session<'_, P> {
         };
         let Some(link) = link else { return transmit(&mut Direct(Discard)) };
         loop {
-            let Probe { dice: Some(dice), held, .. } = &mut **probe else {
+            let Probe { dice: Some(dice), faults, held, .. } = &mut **probe else {
                 return transmit(&mut Direct(link.open(*number)));
             };
             let (faults, now) =
-                (engine.faults_on(context.device().index()), engine.platform().now());
+                (engine.faults_on(context.device().index(), *faults), engine.platform().now());
             let mut sink = Impaired {
                 engine,
                 faults,
@@ -256,6 +259,20 @@ impl<P: Platform> Session<'_, P> {
 }
 
 impl<P: Platform> QueuePair<P> {
+    /// Impairs the packets that this connected queue pair sends from now on, and no other's.
+    pub fn set_faults(&self, faults: Faults) -> ferroce_types::Result<()> {
+        self.engine.check_process()?;
+        let mut session = self.session();
+        let probe = session.state.probe.get_or_insert_default();
+        probe.faults = Some(faults);
+        if probe.dice.replace([0, 1].map(Dice::new)).is_none() && session.state.link.is_some() {
+            // Its timers must now run, even on a local link.
+            let link = session.state.link.take();
+            session.set_link(link);
+        }
+        Ok(())
+    }
+
     pub(crate) fn status(&self) -> QueuePairStatus {
         let State { transport, destination, .. } = &*self.state.lock();
         QueuePairStatus {

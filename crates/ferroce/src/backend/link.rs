@@ -4,7 +4,7 @@ use std::path::Path;
 
 use ferroce_subnet::Subnet;
 
-use super::{Backend, Either, software};
+use super::{Backend, software};
 use crate::{Error, Result};
 
 /// The kind of fabric that the software devices are on: RoCE, or an InfiniBand subnet.
@@ -55,6 +55,6 @@ impl Backend {
         crate::log::start();
         let engine = ferroce_host::engine_on(link.0.as_ref())
             .map_err(|error| Error::from(error).during("cannot start the software back end"))?;
-        Ok(Self(Either::Software(software::Backend(engine))))
+        Ok(Self::using(software::Backend(engine)))
     }
 }

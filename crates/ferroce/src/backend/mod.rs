@@ -1,5 +1,6 @@
 //! The choice between the software device and the kernel's devices.
 
+mod choice;
 pub(crate) mod kernel;
 mod link;
 pub(crate) mod seam;
@@ -14,11 +15,9 @@ pub(crate) use seam::{Addresses, Data, Either, Raw, Report, Work, on};
 use crate::verbs::Device;
 use crate::{Error, ErrorKind, Result};
 
-const VARIABLE: &str = "FERROCE_BACKEND";
-
 /// What carries RDMA for the program: ferroce's software device, or the kernel's devices.
 ///
-/// Calls that are given none use [`Backend::from_env`]. Objects of different back ends do not mix,
+/// Endpoints that are given none use [`Backend::for_address`]. Objects of different back ends do not mix,
 /// but one program may use both. A clone is another handle to the same back end.
 #[derive(Clone)]
 pub struct Backend(pub(crate) Raw!(Backend));
@@ -39,7 +38,7 @@ impl Backend {
         crate::log::start();
         let backend = software::Backend::new()
             .map_err(|error| Error::from(error).during("cannot start the software back end"))?;
-        Ok(Self(Either::Software(backend)))
+        Ok(Self::using(backend))
     }
 
     /// The kernel back end. Fails with [`ErrorKind::NoDevice`] if that has no device.
@@ -57,20 +56,6 @@ impl Backend {
         match kind {
             BackendKind::Software => Self::software(),
             BackendKind::Kernel => Self::kernel(),
-        }
-    }
-
-    /// The back end that `FERROCE_BACKEND` names.
-    ///
-    /// If that is unset or empty, it is the kernel where that has a device, and otherwise the
-    /// software back end. Under `ferroce run` the kernel never has one.
-    pub fn from_env() -> Result<Self> {
-        match std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
-            None => Self::kernel().or_else(|_| Self::software()),
-            Some(name) => {
-                let kind = name.to_string_lossy().parse();
-                Self::new(kind.map_err(|error: Error| error.during(VARIABLE))?)
-            }
         }
     }
 

@@ -58,7 +58,7 @@ impl EventChannel {
             let (id, digested) = on!(&self.raw, |channel, wrap, peel| {
                 let Some(pending) = channel.poll()? else { return Ok(None) };
                 let Some(id) = Id::find(pending.token()) else { continue };
-                let digested = peel(id.raw())?.digest(pending, key);
+                let digested = peel(id.raw()?)?.digest(pending, key);
                 (id, digested.map(|(report, request)| (report, request.map(wrap))))
             });
             let Some((report, request)) = digested else { continue };

@@ -9,6 +9,8 @@ use super::{DatagramParameters, Id, PeerOffer};
 use crate::backend::Report;
 use crate::{Address, Error, ErrorKind, Rejection, Result};
 
+const NO_LISTENER: u16 = 8;
+
 /// Something that happened to an id (`rdma_cm_event`).
 #[derive(Debug)]
 #[non_exhaustive]
@@ -122,10 +124,17 @@ fn failure(report: Report) -> Error {
     Error::from_errno(errno, cause)
 }
 
-fn refusal(report: Report) -> Error {
-    let reason = report.status as u16;
+pub(super) fn refusal(report: Report) -> Error {
+    // iWARP has no reasons. It gives an errno, and a program's refusal is a reset or has words.
+    let reason = match Errno(-report.status) {
+        Errno(..=0) => report.status as u16,
+        Errno::ECONNREFUSED if report.private_data.is_empty() => NO_LISTENER,
+        _ => 28,
+    };
     let (by_application, cause) = match (report.kind == Code::Rejected, reason) {
-        (true, 8) | (false, 1) => (false, "nothing listens on that port: start the server first"),
+        (true, NO_LISTENER) | (false, 1) => {
+            (false, "nothing listens on that port: start the server first")
+        }
         (true, 28) | (false, 2) => {
             (true, "the peer refused, or listens on another of its addresses")
         }

@@ -1,10 +1,13 @@
 //! An id's queue pair and connection.
 
+use ferroce_cm::Driving;
 use ferroce_types::Errno;
+use ferroce_types::cm::EventKind as Code;
 use ferroce_wire::ucma;
 
+use super::event::refusal;
 use super::{ConnectionParameters, Id, Offer};
-use crate::backend::on;
+use crate::backend::{Report, on};
 use crate::error::require;
 use crate::sync::lock;
 use crate::verbs::{
@@ -23,7 +26,7 @@ impl Id {
         options: &QpOptions<'_>,
     ) -> Result<QueuePair> {
         let queue_pair = domain.create_queue_pair(options)?;
-        self.take(&queue_pair, None)?;
+        self.take(&queue_pair, Driving::default())?;
         Ok(queue_pair)
     }
 
@@ -33,18 +36,19 @@ impl Id {
     /// The queue pair goes to INIT on the path's port and partition, so receives may be posted.
     /// [`connect`](Self::connect) and [`accept`](Self::accept) then use it.
     pub fn attach_queue_pair(&self, queue_pair: &QueuePair, access: Access) -> Result<()> {
-        require!(!self.paths()?.is_empty(), "resolve the id's route before giving it a queue pair");
-        self.take(queue_pair, Some(access))
+        let has_route = !self.paths()?.is_empty() || self.device().is_ok_and(|it| it.is_iwarp());
+        require!(has_route, "resolve the id's route before giving it a queue pair");
+        self.take(queue_pair, Driving { access: Some(access), ..Driving::default() })
     }
 
     /// The queue pair that it takes through its states.
     pub fn queue_pair(&self) -> Option<QueuePair> {
-        lock(&self.0.queue_pair).clone()
+        self.raw().ok().and_then(|_| lock(&self.0.queue_pair).clone())
     }
 
     /// What takes a queue pair that the program drives itself to `state` (`rdma_init_qp_attr`).
     pub fn queue_pair_attributes(&self, state: QpState) -> Result<QpAttributes> {
-        let (values, mask) = on!(self.raw(), |id| id.queue_pair_attributes(state))?;
+        let (values, mask) = on!(self.raw()?, |id| id.queue_pair_attributes(state))?;
         Ok(QpAttributes { values, mask })
     }
 
@@ -52,8 +56,11 @@ impl Id {
     pub fn connect(&self, offer: &Offer<'_>) -> Result<()> {
         let completed = self.complete(offer, None)?;
         let limit = if self.qp_type() == QpType::Ud { 180 } else { 56 };
-        on!(self.raw(), |id| id.connect(completed))
-            .map_err(|it| explain(it, offer.private_data, limit))
+        on!(self.raw()?, |id| id.connect(completed)).map_err(|error| match error.errno() {
+            // Software iWARP makes its TCP connection within the call.
+            Errno::ECONNREFUSED => refusal(Report::new(Code::Rejected, -error.errno().0)),
+            _ => explain(error, offer.private_data, limit),
+        })
     }
 
     /// Accepts the request that the id came from. For a connection, an event follows.
@@ -62,38 +69,39 @@ impl Id {
         require!(request.is_some(), "the id did not come from a request");
         let completed = self.complete(offer, request)?;
         let limit = if self.qp_type() == QpType::Ud { 136 } else { 196 };
-        on!(self.raw(), |id| id.accept(completed))
+        on!(self.raw()?, |id| id.accept(completed))
             .map_err(|it| explain(it, offer.private_data, limit))
     }
 
     /// Refuses a request, or a peer's reply, with up to 148 bytes for the peer; 136 for datagrams.
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
         let limit = if self.qp_type() == QpType::Ud { 136 } else { 148 };
-        on!(self.raw(), |id| id.reject(private_data)).map_err(|it| explain(it, private_data, limit))
+        on!(self.raw()?, |id| id.reject(private_data))
+            .map_err(|it| explain(it, private_data, limit))
     }
 
     /// Completes the connection after [`ConnectResponse`](super::EventKind::ConnectResponse).
     pub fn establish(&self) -> Result<()> {
         require!(self.queue_pair().is_none(), "an id with a queue pair establishes by itself");
-        Ok(on!(self.raw(), |id| id.establish())?)
+        Ok(on!(self.raw()?, |id| id.establish())?)
     }
 
     /// Passes on an event of the queue pair. Traffic that overtakes the handshake's last message,
     /// [`AsyncEventKind::CommunicationEstablished`], then completes the connection.
     pub fn notify(&self, event: AsyncEventKind) -> Result<()> {
-        Ok(on!(self.raw(), |id| id.notify(event))?)
+        Ok(on!(self.raw()?, |id| id.notify(event))?)
     }
 
     /// Flushes the queue pair, and ends the connection or answers the peer's ending of it.
     pub fn disconnect(&self) -> Result<()> {
-        Ok(on!(self.raw(), |id| id.disconnect())?)
+        Ok(on!(self.raw()?, |id| id.disconnect())?)
     }
 
     pub(super) fn note_request(&self, parameters: ConnectionParameters) {
         self.0.request.get_or_init(|| parameters);
     }
 
-    pub(crate) fn take(&self, queue_pair: &QueuePair, access: Option<Access>) -> Result<()> {
+    pub(crate) fn take(&self, queue_pair: &QueuePair, driving: Driving) -> Result<()> {
         let (given, wanted) = (queue_pair.qp_type(), self.qp_type());
         require!(given == wanted, "the queue pair is {given:?}, and the id is for {wanted:?}");
         let (given, wanted) = (queue_pair.domain().context().device(), self.device()?);
@@ -105,7 +113,7 @@ impl Id {
         );
         let mut slot = lock(&self.0.queue_pair);
         require!(slot.is_none(), "the id has a queue pair already");
-        on!(self.raw(), |id, _wrap, peel| id.attach(peel(queue_pair.raw())?, access))?;
+        on!(self.raw()?, |id, _wrap, peel| id.attach(peel(queue_pair.raw()?)?, driving))?;
         *slot = Some(queue_pair.clone());
         Ok(())
     }
@@ -116,6 +124,7 @@ impl Id {
         offer: &Offer<'a>,
         request: Option<&ConnectionParameters>,
     ) -> Result<ucma::Offer<'a>> {
+        self.raw()?;
         let (mut parameters, queue_pair) = (offer.parameters, self.queue_pair());
         if let Some(queue_pair) = &queue_pair {
             parameters.qp_number = queue_pair.number();

@@ -11,12 +11,12 @@ use ferroce_cm::IdOption;
 use super::{ConnectionParameters, EventChannel, PathRecord, PortSpace};
 use crate::backend::{Addresses, Raw, on};
 use crate::macros::debug_by;
-use crate::sync::lock;
+use crate::sync::{Birth, PerProcess, check_birth, lock};
 use crate::verbs::{Context, Device, Gid, QpType, QueuePair};
 use crate::{Address, Backend, Error, ErrorKind, Result};
 
 /// Every id, by the key that its events carry.
-static IDS: Mutex<BTreeMap<u64, Weak<Inner>>> = Mutex::new(BTreeMap::new());
+static IDS: PerProcess<Mutex<BTreeMap<u64, Weak<Inner>>>> = PerProcess::new();
 
 /// One end of a connection, a listener, or a user of datagrams (`rdma_cm_id`).
 ///
@@ -32,6 +32,7 @@ pub(super) struct Inner {
     pub request: OnceLock<ConnectionParameters>,
     context: Mutex<Option<Context>>,
     backend: Backend,
+    pub birth: Birth,
     key: u64,
     token: AtomicUsize,
     space: PortSpace,
@@ -40,7 +41,7 @@ pub(super) struct Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        lock(&IDS).remove(&self.key);
+        lock(IDS.get_or_init(Default::default)).remove(&self.key);
     }
 }
 
@@ -73,21 +74,22 @@ impl Id {
             request: OnceLock::new(),
             context: Mutex::default(),
             backend: channel.backend().clone(),
+            birth: Birth::now(),
             key,
             token: AtomicUsize::new(0),
             space,
             qp_type,
         });
-        lock(&IDS).insert(key, Arc::downgrade(&inner));
+        lock(IDS.get_or_init(Default::default)).insert(key, Arc::downgrade(&inner));
         Self(inner)
     }
 
     pub(super) fn find(key: u64) -> Option<Self> {
-        lock(&IDS).get(&key).and_then(Weak::upgrade).map(Self)
+        lock(IDS.get_or_init(Default::default)).get(&key).and_then(Weak::upgrade).map(Self)
     }
 
-    pub(super) fn raw(&self) -> &Raw!(Id) {
-        &self.0.raw
+    pub(super) fn raw(&self) -> Result<&Raw!(Id)> {
+        check_birth(self.0.birth).map(|()| &self.0.raw)
     }
 
     /// The back end that it belongs to.
@@ -118,7 +120,7 @@ impl Id {
     /// Gives it an address and a port. Port 0 picks a free one; a specific address, a device.
     pub fn bind(&self, address: impl Into<Address>) -> Result<()> {
         let address = address.into();
-        on!(self.raw(), |id| id.bind(address.raw())).map_err(|error| {
+        on!(self.raw()?, |id| id.bind(address.raw())).map_err(|error| {
             let error = Error::from(error).during(format_args!("cannot bind to {address}"));
             match error.kind() {
                 ErrorKind::AddressInUse => error.advise("choose another port"),
@@ -133,7 +135,7 @@ impl Id {
 
     /// Starts to take requests, of which `backlog` may wait unread; 0 means the most.
     pub fn listen(&self, backlog: u32) -> Result<()> {
-        Ok(on!(self.raw(), |id| id.listen(backlog.min(i32::MAX as u32)))?)
+        Ok(on!(self.raw()?, |id| id.listen(backlog.min(i32::MAX as u32)))?)
     }
 
     /// Finds the device and the source address for `destination`. An event follows.
@@ -144,12 +146,12 @@ impl Id {
         timeout: Duration,
     ) -> Result<()> {
         let (source, destination) = (source.map(Address::raw), destination.into().raw());
-        Ok(on!(self.raw(), |id| id.resolve_address(source, destination, timeout))?)
+        Ok(on!(self.raw()?, |id| id.resolve_address(source, destination, timeout))?)
     }
 
     /// Finds the path, once the address is resolved. An event follows.
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
-        Ok(on!(self.raw(), |id| id.resolve_route(timeout))?)
+        Ok(on!(self.raw()?, |id| id.resolve_route(timeout))?)
     }
 
     /// Gives the path, in place of [`resolve_route`](Self::resolve_route). An event follows.
@@ -179,19 +181,19 @@ impl Id {
 
     /// Moves it, and its unread events, to another channel.
     pub fn migrate(&self, channel: &EventChannel) -> Result<()> {
-        Ok(on!(self.raw(), |id, _wrap, peel| id.migrate(peel(&channel.raw)?))?)
+        Ok(on!(self.raw()?, |id, _wrap, peel| id.migrate(peel(&channel.raw)?))?)
     }
 
     /// Joins a multicast group. An event follows, and reading it attaches the id's queue pair.
     pub fn join_multicast(&self, group: impl Into<Address>, membership: Membership) -> Result<()> {
         let (group, send_only) = (group.into().raw(), membership == Membership::SendOnly);
-        Ok(on!(self.raw(), |id| id.join(group, send_only))?)
+        Ok(on!(self.raw()?, |id| id.join(group, send_only))?)
     }
 
     /// Leaves a multicast group, and detaches the id's queue pair.
     pub fn leave_multicast(&self, group: impl Into<Address>) -> Result<()> {
         let group = group.into().raw();
-        Ok(on!(self.raw(), |id| id.leave(group))?)
+        Ok(on!(self.raw()?, |id| id.leave(group))?)
     }
 
     /// Its own address, once it is bound or resolved.
@@ -208,7 +210,7 @@ impl Id {
 
     /// The device that it is on.
     pub fn device(&self) -> Result<Device> {
-        let raw = on!(self.raw(), |id, wrap| id.device()?.map(wrap));
+        let raw = on!(self.raw()?, |id, wrap| id.device()?.map(wrap));
         Ok(Device::new(self.backend(), raw.ok_or_else(no_device)?))
     }
 
@@ -226,20 +228,20 @@ impl Id {
 
     /// The GID of its port, and that of its peer's or zeros.
     pub fn gids(&self) -> Result<(Gid, Gid)> {
-        on!(self.raw(), |id| id.gids())?.ok_or_else(no_device)
+        on!(self.raw()?, |id| id.gids())?.ok_or_else(no_device)
     }
 
     /// Its paths: none before the route is resolved, then the primary and perhaps an alternate.
     pub fn paths(&self) -> Result<Vec<PathRecord>> {
-        Ok(on!(self.raw(), |id| id.paths())?)
+        Ok(on!(self.raw()?, |id| id.paths())?)
     }
 
     fn set(&self, option: IdOption) -> Result<()> {
-        Ok(on!(self.raw(), |id| id.set(option))?)
+        Ok(on!(self.raw()?, |id| id.set(option))?)
     }
 
     fn addresses(&self) -> Result<Addresses> {
-        Ok(on!(self.raw(), |id| id.addresses())?)
+        Ok(on!(self.raw()?, |id| id.addresses())?)
     }
 }
 

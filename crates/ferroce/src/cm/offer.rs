@@ -64,10 +64,10 @@ impl Default for Offer<'_> {
 /// What the peer said when it connected or accepted.
 #[derive(Clone, Debug, Default)]
 pub struct PeerOffer {
-    pub(super) private_data: Vec<u8>,
+    pub(crate) private_data: Vec<u8>,
     pub(super) connection: ConnectionParameters,
     pub(super) datagram: Option<DatagramParameters>,
-    pub(super) ece: Ece,
+    pub(crate) ece: Ece,
 }
 
 impl PeerOffer {

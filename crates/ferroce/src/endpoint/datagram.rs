@@ -73,7 +73,7 @@ impl DatagramEndpoint {
     #[inline]
     pub fn send_to(&self, datagram: &[u8], peer: &Peer) -> Result<()> {
         let pipe = &self.station.pipe;
-        pipe.wait(Side::Send, None, || pipe.try_send(datagram, Some(&peer.destination)))
+        pipe.wait(Side::Send, None, || pipe.try_send(&[datagram], Some(&peer.destination)))
     }
 
     /// Waits for the next datagram.

@@ -4,30 +4,41 @@
 //! blocking types here and those of the `tokio` module differ only in how they wait for those.
 #![forbid(unsafe_code)]
 
+mod closing;
 mod connection;
 mod datagram;
 mod listener;
+mod message;
+mod operations;
 mod options;
 mod pipe;
 mod procedure;
 mod receiving;
+mod registry;
 mod responder;
 mod sending;
 mod spin;
 mod station;
+mod statistics;
+mod terms;
 mod waiting;
 
-pub use connection::Connection;
+pub(crate) use closing::{Open, close_all};
+pub use connection::{Connection, Pending};
 pub use datagram::{Datagram, DatagramEndpoint, Peer};
 pub use listener::{Listener, Request};
+pub use message::Message;
+pub use operations::Batch;
 pub use options::Options;
 pub(crate) use pipe::Pipe;
 pub(crate) use procedure::Procedure;
-pub use receiving::Message;
+pub use statistics::Statistics;
 #[cfg(feature = "tokio")]
 pub(crate) use {
+    closing::report_loss,
     connection::{Ends, common_methods, dial},
-    sending::{Operation, Outcome},
+    listener::Doors,
+    operations::{Outcome, Ticket},
     station::Station,
     waiting::Side,
 };

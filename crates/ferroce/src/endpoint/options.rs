@@ -2,11 +2,16 @@
 
 use std::time::Duration;
 
+use super::terms::Terms;
+use crate::backend::kernel::locked_memory_limit;
 use crate::cm::{EventChannel, Id, PortSpace};
 use crate::error::require;
 use crate::macros::setters;
 use crate::verbs::{ProtectionDomain, QpType};
-use crate::{Address, Backend, Result};
+use crate::{Address, Backend, BackendKind, Result};
+
+/// By default, so many connections fit the limit on locked memory.
+const CONNECTIONS: u64 = 200;
 
 /// Settings for the `_with` constructors. A listener passes them on to its connections.
 ///
@@ -29,6 +34,8 @@ pub struct Options {
     space: Option<PortSpace>,
     domain: Option<ProtectionDomain>,
     type_of_service: Option<u8>,
+    registered_memory: Option<usize>,
+    pub(crate) plain: bool,
     pub(crate) private_data: Vec<u8>,
     pub(crate) source: Option<Address>,
     pub(crate) connect_timeout: Duration,
@@ -47,6 +54,8 @@ impl Options {
             space: None,
             domain: None,
             type_of_service: None,
+            registered_memory: None,
+            plain: false,
             private_data: Vec::new(),
             source: None,
             connect_timeout: Duration::from_secs(15),
@@ -59,7 +68,7 @@ impl Options {
     }
 
     setters! {
-        /// The back end, in place of [`Backend::from_env`].
+        /// The back end, in place of [`Backend::for_address`].
         backend(backend: Backend) => backend = Some(backend);
         /// The port space. The default is TCP's for connections, and UDP's for datagrams.
         port_space(space: PortSpace) => space = Some(space);
@@ -73,11 +82,25 @@ impl Options {
         connect_timeout(timeout: Duration) => connect_timeout = timeout;
         /// Requests that may wait for a listener. The default, 0, is the most there can be.
         backlog(requests: u32) => backlog = requests;
-        /// The size of the largest message in either direction. The default is 64 KiB. Both ends
-        /// should agree: a message that is too large for its receiver ends the connection.
-        max_message(bytes: usize) => max_message = bytes;
-        /// Messages in flight in each direction, each with a buffer of its own. The default is 16.
+        /// The size of the largest message in either direction. The default is 64 KiB. Above 8 MiB
+        /// it is rounded up to a multiple of 512.
+        ///
+        /// Two ferroce ends keep to the smaller of theirs. With another peer, a message that is too
+        /// large for its receiver ends the connection.
+        max_message(bytes: usize) => max_message = Terms::rounded(bytes.min(usize::MAX / 2));
+        /// Messages that the program may hold. Twice as many can be on their way to it before their
+        /// sender waits. The default is 16.
         queue_depth(messages: u32) => queue_depth = messages;
+        /// About how many bytes a connection may register for its messages. If a buffer for each is
+        /// more, it is *lean*: it copies messages in pieces through a few small buffers, with the
+        /// help of a thread.
+        ///
+        /// By default there is no limit, except on the kernel back end under a limit on locked
+        /// memory, where it is a 200th of that.
+        registered_memory(bytes: usize) => registered_memory = Some(bytes);
+        /// Treats a ferroce peer as any other program: no vendor options are offered, and nothing is
+        /// added to messages. That gives up flow control, half-close and the proof of a clean end.
+        plain(plain: bool) => plain = plain;
         /// How long a call polls before it sleeps. The default is 50 µs; zero saves the most CPU.
         /// While waits keep outlasting it, only a few of them poll.
         spin(duration: Duration) => spin = duration;
@@ -91,7 +114,7 @@ impl Options {
         domain(domain: ProtectionDomain) => domain = Some(domain);
     }
 
-    /// The same, with the back end decided and the sizes checked.
+    /// The same, with the sizes checked, and the back end decided unless the address is to.
     pub(crate) fn settled(&self) -> Result<Self> {
         let (bytes, depth) = (self.max_message, self.queue_depth);
         require!(
@@ -99,17 +122,35 @@ impl Options {
             "max_message must be 1 byte to 2 GiB, not {bytes}"
         );
         require!((1..=1 << 15).contains(&depth), "queue_depth must be 1 to 32768, not {depth}");
-        Ok(self.clone().backend(self.chosen_backend()?))
+        let of_domain = self.domain.as_ref().map(|domain| domain.context().device().backend());
+        let chosen = of_domain.or(self.backend.as_ref()).cloned();
+        Ok(Self { backend: chosen.map_or_else(Backend::named, |it| Ok(Some(it)))?, ..self.clone() })
     }
 
-    /// A new id on a channel of its own.
-    pub(crate) fn create_id(&self, qp_type: QpType) -> Result<(EventChannel, Id)> {
+    pub(super) fn has_backend(&self) -> bool {
+        self.backend.is_some()
+    }
+
+    /// The bytes that a connection may register.
+    pub(super) fn budget(&self, backend: &Backend) -> usize {
+        self.registered_memory.unwrap_or_else(|| {
+            let limit = (backend.kind() == BackendKind::Kernel).then(locked_memory_limit).flatten();
+            limit.map_or(usize::MAX, |limit| (limit / CONNECTIONS) as usize)
+        })
+    }
+
+    /// A new id for `address`, on a channel of its own.
+    pub(crate) fn create_id(
+        &self,
+        qp_type: QpType,
+        address: Address,
+    ) -> Result<(EventChannel, Id)> {
         let (usual, service) = match qp_type {
             QpType::Ud => (PortSpace::Udp, "datagrams"),
             _ => (PortSpace::Tcp, "connections"),
         };
-        let (space, events) =
-            (self.space.unwrap_or(usual), EventChannel::new(&self.chosen_backend()?)?);
+        let backend = self.backend.clone().map_or_else(|| Backend::for_address(address), Ok)?;
+        let (space, events) = (self.space.unwrap_or(usual), EventChannel::new(&backend)?);
         let id = events.create_typed_id(space, qp_type)?;
         require!(id.qp_type() == qp_type, "the {space:?} port space does not carry {service}");
         if let Some(service) = self.type_of_service {
@@ -129,11 +170,6 @@ impl Options {
             its.name()
         );
         Ok(domain.clone())
-    }
-
-    fn chosen_backend(&self) -> Result<Backend> {
-        let of_domain = self.domain.as_ref().map(|domain| domain.context().device().backend());
-        of_domain.or(self.backend.as_ref()).cloned().map_or_else(Backend::from_env, Ok)
     }
 }
 

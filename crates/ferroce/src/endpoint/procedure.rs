@@ -11,6 +11,9 @@ use crate::{Address, Error, ErrorKind, Result};
 /// For finding a neighbour or a path, which unlike a peer answer at once or never.
 const RESOLUTION: Duration = Duration::from_secs(3);
 
+/// Starts the private data with which a listener says why it cannot serve a client.
+pub(super) const REFUSAL: &str = "ferroce: ";
+
 type Step<'a, T> = Box<dyn FnMut(EventKind) -> Result<Option<T>> + Send + 'a>;
 
 /// An exchange that has been started. Dropping it calls it off.
@@ -72,7 +75,14 @@ impl Error {
                 "check that the program there is running and accepts, and that UDP port 4791 is open",
             ),
             ErrorKind::Unreachable => error.advise("check the address and the routing table"),
-            _ => error,
+            _ => {
+                let words = error.rejection().and_then(|it| it.private_data().strip_prefix(REFUSAL.as_bytes()));
+                let words = words.and_then(|words| words.split(|&byte| byte == 0).next());
+                match words.map(|words| format!("it says: {}", words.escape_ascii())) {
+                    Some(words) => error.advise(&words),
+                    None => error,
+                }
+            }
         }
     }
 }

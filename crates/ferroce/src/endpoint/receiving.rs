@@ -1,78 +1,174 @@
 //! A pipe's receive queue.
 
-use std::ops::Deref;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 
-use super::Pipe;
-use crate::macros::debug_by;
-use crate::verbs::{AsyncEventKind, Completion, CompletionStatus};
+use super::message::{Content, Message, Notice};
+use super::terms::{Kind, Trailer};
+use super::{Pipe, Statistics};
+use crate::verbs::{AsyncEventKind, Buffer, Completion, CompletionOpcode, CompletionStatus};
 use crate::{Error, ErrorKind, Result};
 
-/// The bytes of a received message, in the buffer that they landed in.
-///
-/// Dropping it frees that buffer for another message. There are
-/// [`queue_depth`](super::Options::queue_depth) of them: while the program holds them all, nothing
-/// more arrives.
-pub struct Message<'a> {
-    pipe: &'a Pipe,
-    /// `None` only while it is dropped.
-    pub(super) completion: Option<Completion>,
+#[derive(Default)]
+pub(super) struct Receiving {
+    /// What was found while looking for credits, or has no room in `assembled`.
+    landed: VecDeque<(Completion, Kind)>,
+    /// A pumped pipe's messages, and the pieces so far of the next.
+    assembled: VecDeque<(Vec<u8>, Notice)>,
+    pieces: Vec<u8>,
+    peer_has_finished: bool,
+    /// Whether a receive has failed, after which none succeeds.
+    has_failed: bool,
+    messages: u64,
+    bytes: u64,
 }
 
-impl Message<'_> {
-    /// With a datagram's route header.
-    #[inline]
-    pub(super) fn whole(&self) -> &[u8] {
-        self.completion.as_ref().and_then(Completion::buffer).map_or(&[], |buffer| buffer)
+impl Receiving {
+    pub fn count(&self, statistics: Statistics) -> Statistics {
+        Statistics { messages_received: self.messages, bytes_received: self.bytes, ..statistics }
     }
 }
-
-impl Deref for Message<'_> {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        self.whole().get(self.pipe.header()..).unwrap_or_default()
-    }
-}
-
-impl AsRef<[u8]> for Message<'_> {
-    fn as_ref(&self) -> &[u8] {
-        self
-    }
-}
-
-impl Drop for Message<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(buffer) = self.completion.take().and_then(Completion::into_buffer)
-            && !self.pipe.is_over()
-            && let Err(refused) = self.pipe.queue_pair.post_receive(0, buffer)
-        {
-            self.pipe.fail(refused.into());
-        }
-    }
-}
-
-debug_by!(Message<'_>: len);
 
 impl Pipe {
     /// Gives the next message or, after the last one, the end of the connection.
     #[inline(always)]
     pub fn try_receive(&self) -> Result<Option<Option<Message<'_>>>> {
         // Read first: what arrived before the end is in the queue by then.
-        let was_over = self.is_over();
-        match self.receives.poll()? {
-            Some(completion) if completion.status() == CompletionStatus::Success => {
-                if !self.established.load(Relaxed) {
-                    self.note_traffic();
-                }
-                Ok(Some(Some(Message { pipe: self, completion: Some(completion) })))
-            }
-            Some(failed) => self.end(failed.status()).map(|()| Some(None)),
-            None if was_over => self.end(CompletionStatus::Flushed).map(|()| Some(None)),
-            None => Ok(None),
+        let (was_over, mut receiving) = (self.is_over(), self.receiving.lock());
+        let content = if self.is_pumped {
+            self.next_assembled(&mut receiving)?
+        } else if let Some((completion, _)) = receiving.landed.pop_front() {
+            Some(Content::Landed(completion))
+        } else {
+            self.poll_landed(&mut receiving)?.map(|(completion, _)| Content::Landed(completion))
+        };
+        if let Some(content) = content {
+            let message = Message::new(self, content);
+            receiving.messages += 1;
+            receiving.bytes += message.len() as u64;
+            return Ok(Some(Some(message)));
         }
+        if receiving.peer_has_finished {
+            return Ok(Some(None));
+        }
+        if was_over || receiving.has_failed {
+            return self.verdict().map(|()| Some(None));
+        }
+        self.tell_credits();
+        Ok(None)
+    }
+
+    /// Takes in all that has arrived, and with it the peer's credits and last words.
+    pub(super) fn collect(&self, receiving: &mut Receiving) -> Result<()> {
+        while let Some(landed) = self.poll_landed(receiving)? {
+            receiving.landed.push_back(landed);
+        }
+        while self.is_pumped
+            && receiving.assembled.len() < 2 * self.depth as usize
+            && let Some((completion, kind)) = receiving.landed.pop_front()
+        {
+            let notice = Notice::of(&completion);
+            let Some(buffer) = completion.into_buffer() else { continue };
+            if receiving.pieces.len() + buffer.len() > self.own.max_message {
+                self.stop_receiving(receiving, self.too_large());
+                receiving.landed.clear();
+                break;
+            }
+            receiving.pieces.extend_from_slice(&buffer);
+            self.free(buffer);
+            if kind == Kind::Message {
+                receiving.assembled.push_back((std::mem::take(&mut receiving.pieces), notice));
+            }
+        }
+        Ok(())
+    }
+
+    /// Posts a receive in place of one that a message took, and gives the peer its credit.
+    #[inline]
+    pub(super) fn free(&self, buffer: Buffer) {
+        self.repost(buffer);
+        if self.peer.is_some() {
+            self.credits.freed.fetch_add(1, AcqRel);
+            self.tell_credits();
+        }
+    }
+
+    #[inline]
+    pub(super) fn are_credits_due(&self) -> bool {
+        // In this order, `told` is never ahead.
+        let told = self.credits.told.load(std::sync::atomic::Ordering::Acquire);
+        self.credits.freed.load(Relaxed).wrapping_sub(told) >= self.own.threshold()
+    }
+
+    #[inline]
+    fn tell_credits(&self) {
+        if self.are_credits_due() {
+            self.advance(&mut self.sending.lock()).unwrap_or_else(|error| self.fail(error));
+        }
+    }
+
+    #[inline]
+    fn repost(&self, buffer: Buffer) {
+        if !self.is_over()
+            && let Err(refused) = self.queue_pair.post_receive(0, buffer)
+        {
+            self.fail(refused.into());
+        }
+    }
+
+    #[inline(never)]
+    fn next_assembled(&self, receiving: &mut Receiving) -> Result<Option<Content>> {
+        // Taken first, it makes room for the next.
+        let mut next = receiving.assembled.pop_front();
+        self.collect(receiving)?;
+        if next.is_none() {
+            next = receiving.assembled.pop_front();
+            self.collect(receiving)?;
+        }
+        Ok(next.map(|(bytes, notice)| Content::Assembled(bytes, notice)))
+    }
+
+    /// The next message or piece in the completion queue, without its trailer.
+    #[inline(always)]
+    fn poll_landed(&self, receiving: &mut Receiving) -> Result<Option<(Completion, Kind)>> {
+        while let Some(mut completion) = self.receives.poll()? {
+            if completion.status() != CompletionStatus::Success || receiving.has_failed {
+                self.note_failure(receiving, completion.status());
+                continue;
+            }
+            if !self.established.load(Relaxed) {
+                self.note_traffic();
+            }
+            let has_trailer =
+                self.peer.is_some() && completion.opcode() == CompletionOpcode::Receive;
+            let Some(buffer) = completion.buffer_mut() else { continue };
+            if !has_trailer {
+                if buffer.len() <= self.header() + self.own.max_message {
+                    return Ok(Some((completion, Kind::Message)));
+                }
+                self.stop_receiving(receiving, self.too_large());
+                continue;
+            }
+            let trailer = buffer.last_chunk().copied().and_then(Trailer::parse);
+            let Some(Trailer { kind, credits }) =
+                trailer.filter(|it| it.kind != Kind::Piece || self.is_pumped)
+            else {
+                let error = Error::new(ErrorKind::Other, "the peer sent a malformed trailer");
+                self.stop_receiving(receiving, error);
+                continue;
+            };
+            buffer.resize(buffer.len() - Trailer::BYTES)?;
+            if kind <= Kind::Piece {
+                self.credits.granted.store(credits, Release);
+                return Ok(Some((completion, kind)));
+            }
+            // The buffer is back before these credits can bring more such SENDs about.
+            completion.into_buffer().into_iter().for_each(|buffer| self.repost(buffer));
+            self.credits.granted.store(credits, Release);
+            receiving.peer_has_finished |= kind >= Kind::Finish;
+            self.peer_has_closed.fetch_or(kind == Kind::Close, Release);
+        }
+        Ok(None)
     }
 
     /// A message proves that the peer is ready, even if the handshake's last packet was lost.
@@ -82,28 +178,37 @@ impl Pipe {
             tracing::trace!("the handshake needed no help: {error}");
         }
         self.established.store(true, Release);
+        self.advance(&mut self.sending.lock()).unwrap_or_else(|error| self.fail(error));
     }
 
-    /// Succeeds if the connection ended in good order.
     #[cold]
-    fn end(&self, status: CompletionStatus) -> Result<()> {
+    fn note_failure(&self, receiving: &mut Receiving, status: CompletionStatus) {
+        if std::mem::replace(&mut receiving.has_failed, true) {
+            return;
+        }
         match status {
-            // If a send failed, that is the cause.
-            CompletionStatus::Flushed => {
-                // A device that goes flushes the queues too, and its event may be unread.
-                if self.domain().context().port(1).is_err() {
-                    self.fail(Error::new(ErrorKind::NoDevice, "the connection's device is gone"));
-                }
-                self.reap(&mut self.sending.lock())?;
+            // A device that goes flushes the queues too, and its event may be unread.
+            CompletionStatus::Flushed if self.domain().context().port(1).is_err() => {
+                self.fail(Error::new(ErrorKind::NoDevice, "the connection's device is gone"));
             }
+            CompletionStatus::Flushed => self.cut(),
             // Soft-RoCE reports a message that is too long as an operation error.
             CompletionStatus::LocalLength | CompletionStatus::LocalOperation => {
-                let advice = format!("Options::max_message is {} here", self.max_message);
-                self.fail(Error::from_status(CompletionStatus::LocalLength).advise(&advice));
+                self.fail(self.too_large());
             }
             status => self.fail(Error::from_status(status)),
         }
-        self.disconnect();
-        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    #[cold]
+    fn stop_receiving(&self, receiving: &mut Receiving, error: Error) {
+        (receiving.has_failed, receiving.peer_has_finished) = (true, false);
+        self.fail(error);
+    }
+
+    #[cold]
+    fn too_large(&self) -> Error {
+        let advice = format!("Options::max_message is {} here", self.own.max_message);
+        Error::from_status(CompletionStatus::LocalLength).advise(&advice)
     }
 }

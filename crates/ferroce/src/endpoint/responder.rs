@@ -7,14 +7,14 @@ use std::thread::JoinHandle;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::cm::{EventChannel, EventKind, Offer};
-use crate::sync::sleep;
+use crate::sync::{Birth, sleep, spawn};
 use crate::{Error, Result};
 
 /// A thread that sleeps on a listening id's channel, until this is dropped.
 pub(super) struct Responder {
     stop: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
-    process: u32,
+    birth: Birth,
 }
 
 impl Responder {
@@ -28,8 +28,8 @@ impl Responder {
                 tracing::warn!("a datagram endpoint no longer answers lookups: {error}");
             }
         };
-        let thread = std::thread::Builder::new().name("ferroce-lookups".into()).spawn(serve);
-        Ok(Self { stop, thread: Some(thread.map_err(failed)?), process: std::process::id() })
+        let thread = spawn("ferroce-lookups", serve);
+        Ok(Self { stop, thread: Some(thread.map_err(failed)?), birth: Birth::now() })
     }
 }
 
@@ -37,7 +37,7 @@ impl Drop for Responder {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
         // A forked child has no such thread, and must not stop its parent's.
-        if self.process != std::process::id() {
+        if self.birth.is_inherited() {
             std::mem::forget(thread);
         } else if rustix::io::write(&self.stop, &1u64.to_ne_bytes()).is_ok() {
             drop(thread.join());

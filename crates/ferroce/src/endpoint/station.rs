@@ -5,11 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Mutex;
 
 use super::responder::Responder;
-use super::{Datagram, Message, Options, Peer, Pipe, Procedure};
+use super::terms::Role;
+use super::{Datagram, Message, Open, Options, Peer, Pipe, Procedure};
 use crate::address::try_each;
 use crate::cm::{DatagramParameters, EventKind, Id, Membership, Offer};
 use crate::error::require;
-use crate::sync::lock;
+use crate::sync::{check_birth, lock};
 use crate::verbs::{AddressHandle, Destination, Gid, PortAttributes, QpType};
 use crate::{Address, Error, Result};
 
@@ -20,7 +21,7 @@ const MOST_SENDERS: usize = 1024;
 pub(crate) struct Station {
     _responder: Responder,
     /// Before `groups`, so that what was sent to a group is out before the group is left.
-    pub pipe: Pipe,
+    pub pipe: Open,
     pub address: Address,
     options: Options,
     port: (u8, PortAttributes),
@@ -50,14 +51,18 @@ impl Station {
             address.as_ip().is_none_or(|address| !address.ip().is_unspecified()),
             "a datagram endpoint is on one device: bind it to one of the host's addresses, not {address}"
         );
-        let (events, id) = options.create_id(QpType::Ud)?;
+        let (events, id) = options.create_id(QpType::Ud, address)?;
         id.bind(address)?;
         let (domain, number) = (options.domain_for(&id)?, id.device_port()?);
+        require!(!id.device()?.is_iwarp(), Unsupported, "iWARP has no datagrams");
         let port = domain.context().port(number)?;
-        let options = options.clone().max_message(port.active_mtu.bytes() as usize);
-        let mut pipe = Pipe::new(&id, None, &domain, &options)?;
-        pipe.start(&options)?;
-        pipe.ready(&options, true);
+        let options = options
+            .clone()
+            .backend(id.backend().clone())
+            .max_message(port.active_mtu.bytes() as usize);
+        let pipe = Pipe::new(&id, None, &domain, &options)?;
+        pipe.start(None, &[])?;
+        let pipe = pipe.open(Role::Client, None)?;
         let (address, own_gid) = (id.local_address()?, id.gids()?.0);
         let qkey = pipe.queue_pair.query()?.qkey().unwrap_or_default();
         id.listen(options.backlog)?;
@@ -80,7 +85,8 @@ impl Station {
 
     /// Starts to ask an endpoint for its queue pair.
     pub fn look_up(&self, address: Address) -> Result<Procedure<'_, Peer>> {
-        let (ids, source) = (self.options.create_id(QpType::Ud)?, self.address.with_port(0));
+        let (ids, source) =
+            (self.options.create_id(QpType::Ud, self.address)?, self.address.with_port(0));
         Procedure::towards(ids, Some(source), address, &self.options, |id, event| match event {
             EventKind::RouteResolved => {
                 id.connect(&Offer::new().qp_number(self.pipe.queue_pair.number())).map(|()| None)
@@ -97,7 +103,7 @@ impl Station {
     /// Starts to join. Nothing changes until the last step, and that takes no waiting.
     pub fn join(&self, group: IpAddr, membership: Membership) -> Result<Procedure<'_, Peer>> {
         require!(group.is_multicast(), "that is not a multicast address");
-        let (events, id) = self.options.create_id(QpType::Ud)?;
+        let (events, id) = self.options.create_id(QpType::Ud, self.address)?;
         id.bind(self.address.with_port(0))?;
         id.join_multicast(SocketAddr::new(group, 0), membership)?;
         Ok(Procedure::new(events, &self.options, move |event| {
@@ -117,6 +123,7 @@ impl Station {
     }
 
     pub fn leave(&self, group: IpAddr) -> Result<()> {
+        check_birth(self.pipe.birth)?;
         let left = lock(&self.groups).extract_if(.., |joined| joined.address == group).next();
         let left = left.ok_or_else(|| Error::invalid(format!("the endpoint is not in {group}")))?;
         left.attached.map_or(Ok(()), |(gid, lid)| self.pipe.queue_pair.detach_multicast(gid, lid))
@@ -132,7 +139,8 @@ impl Station {
     }
 
     pub(super) fn sender(&self, message: &Message<'_>) -> Result<Peer> {
-        let completion = message.completion.as_ref().ok_or_else(|| self.pipe.ending())?;
+        check_birth(self.pipe.birth)?;
+        let completion = message.completion().ok_or_else(|| self.pipe.ending())?;
         let (number, port) = &self.port;
         let mut address = completion.reply_address(message.whole(), *number, port)?;
         // Only a group's datagram can have come to another address than the endpoint's own.

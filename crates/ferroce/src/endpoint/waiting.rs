@@ -2,7 +2,8 @@
 //!
 //! One of them has the [`Turn`]: it sleeps on the descriptors, drains them, and wakes the rest. A
 //! waiter arms its queue and makes its last attempt under the lock that guards the turn, so whatever
-//! completes after that attempt wakes the sleeper, and through it the waiter.
+//! completes after that attempt wakes the sleeper, and through it the waiter. Of a pumped pipe, the
+//! pump has the turn for good.
 
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Acquire;
@@ -12,7 +13,7 @@ use std::time::Duration;
 use super::Pipe;
 use super::spin::Spin;
 use crate::Result;
-use crate::sync::{Deadline, lock, sleep};
+use crate::sync::{Deadline, check_birth, lock, sleep};
 use crate::verbs::CompletionChannel;
 
 const ATTEMPTS_PER_CLOCK_READING: u32 = 32;
@@ -22,6 +23,7 @@ const ATTEMPTS_PER_CLOCK_READING: u32 = 32;
 pub(crate) enum Side {
     Send,
     Receive,
+    Both,
 }
 
 /// The right to sleep on the pipe's descriptors.
@@ -40,13 +42,13 @@ impl<'a> Turn<'a> {
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         *lock(&self.0.has_sleeper) = false;
-        self.0.woken.notify_all();
+        self.0.wake();
     }
 }
 
 impl Pipe {
     pub fn channel(&self) -> &CompletionChannel {
-        self.sends.channel()
+        self.receives.channel()
     }
 
     /// Starts to spin, unless the handshake is unfinished: its end is not found by polling.
@@ -58,22 +60,37 @@ impl Pipe {
 
     /// Arms a queue. The caller then makes its last attempt.
     pub fn arm(&self, side: Side) -> Result<()> {
+        let sends = match side {
+            // Credits that are due wait for room in the send queue.
+            Side::Receive => self.are_credits_due(),
+            Side::Send | Side::Both => true,
+        };
+        if sends {
+            self.sending.lock().queue.arm()?;
+        }
+        // A ferroce peer's credits come as receives.
         match side {
-            Side::Send => self.sends.arm(),
-            Side::Receive => self.receives.arm(),
+            Side::Send if self.peer.is_none() => Ok(()),
+            _ => self.receives.arm(),
         }
     }
 
     /// Drains the descriptors that are readable: the completion channel's and the connection's.
-    pub fn absorb(&self, [completions, events]: [bool; 2]) -> Result<()> {
+    /// Says whether the connection had an event. The caller then [wakes](Self::wake) the others.
+    pub fn absorb(&self, [completions, events]: [bool; 2]) -> Result<bool> {
         if completions {
             self.channel().drain()?;
         }
-        if events {
-            let _in_order = lock(&self.has_sleeper);
-            self.handle_events()?;
-        }
-        Ok(())
+        let _in_order = events.then(|| lock(&self.has_sleeper));
+        Ok(events && self.handle_events()?)
+    }
+
+    /// Has all that wait, but for one that sleeps on the descriptors, make another attempt.
+    pub fn wake(&self) {
+        drop(lock(&self.has_sleeper));
+        self.woken.notify_all();
+        #[cfg(feature = "tokio")]
+        self.tasks.notify_waiters();
     }
 
     /// Repeats `attempt` until it gives something: at first at once, then after each sleep.
@@ -84,6 +101,7 @@ impl Pipe {
         timeout: Option<Duration>,
         mut attempt: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
+        check_birth(self.birth)?;
         if let Some(done) = attempt()? {
             return Ok(done);
         }
@@ -114,7 +132,7 @@ impl Pipe {
             // With no time left there is still one look at the descriptors.
             let left = deadline.left();
             match (Turn::take(self, has_sleeper), left) {
-                (Ok(_turn), _) => self.absorb(self.sleep(left)?)?,
+                (Ok(_turn), _) => _ = self.absorb(self.sleep(left)?)?,
                 (Err(guard), Some(left)) => drop(self.woken.wait_timeout(guard, left)),
                 (Err(guard), None) => drop(self.woken.wait(guard).map_err(PoisonError::into_inner)),
             }
@@ -124,6 +142,7 @@ impl Pipe {
             deadline.check(match side {
                 Side::Send => "the peer to take what was sent",
                 Side::Receive => "a message",
+                Side::Both => "the connection to end",
             })?;
         }
     }

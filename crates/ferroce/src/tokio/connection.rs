@@ -1,18 +1,21 @@
 //! Reliable connections.
 
+use std::io::IoSlice;
+
 use super::ToAddresses;
 use super::address::try_each;
-use super::driver::{Lingering, run};
-use crate::endpoint::{Ends, Operation, Outcome, Pipe, Side, common_methods, dial};
+use super::driver::{Driver, Lingering, run};
+use crate::endpoint::{Ends, Open, Outcome, Pipe, Side, Ticket, common_methods, dial};
 use crate::macros::debug_by;
-use crate::{Buffer, Message, Options, RemoteMemory, Result};
+use crate::verbs::SendRequest;
+use crate::{Batch, Buffer, Message, Options, RemoteMemory, Result};
 
 /// The asynchronous form of [`crate::Connection`]. Any number of tasks may use it at once.
 ///
 /// Dropping it does not block: a task sees the last messages off. If the runtime shuts down first,
 /// the shutdown waits for them, for at most [`Options::linger`].
 pub struct Connection {
-    driver: Lingering<Pipe>,
+    driver: Lingering<Open>,
     ends: Ends,
 }
 
@@ -31,7 +34,7 @@ impl Connection {
         Self::new(try_each(address.lookup().await?, attempt).await?)
     }
 
-    pub(super) fn new((pipe, ends): (Pipe, Ends)) -> Result<Self> {
+    pub(super) fn new((pipe, ends): (Open, Ends)) -> Result<Self> {
         Ok(Self { driver: Lingering::new(pipe)?, ends })
     }
 
@@ -39,33 +42,45 @@ impl Connection {
     ///
     /// If the message is lost with the connection, a later call says so.
     pub async fn send(&self, message: &[u8]) -> Result<()> {
-        self.driver.wait(Side::Send, || self.pipe().try_send(message, None)).await
+        self.driver.wait(Side::Send, || self.pipe().try_send(&[message], None)).await
     }
 
-    /// Waits for the next message. `None` says that the connection has ended, and none is left.
+    /// Like [`send`](Self::send), for one message that is gathered from `parts`.
+    pub async fn send_vectored(&self, parts: &[IoSlice<'_>]) -> Result<()> {
+        self.driver.wait(Side::Send, || self.pipe().try_send(parts, None)).await
+    }
+
+    /// Starts requests as [`crate::Connection::start`] does, and does not wait for their end.
+    pub async fn start<'a>(&self, batch: impl Batch<'a>) -> Result<Pending<'_>> {
+        let mut batch = Some(batch);
+        let ticket = self.driver.wait(Side::Send, || self.pipe().try_start(&mut batch)).await?;
+        Ok(Pending { ticket, driver: &self.driver })
+    }
+
+    /// Waits for the next message. `None` is a clean end, as for [`crate::Connection::receive`].
     pub async fn receive(&self) -> Result<Option<Message<'_>>> {
         self.driver.wait(Side::Receive, || self.pipe().try_receive()).await
     }
 
     /// Fills `buffer`, to its length, from the start of `remote`, and gives it back (RDMA READ).
     pub async fn read(&self, remote: RemoteMemory, buffer: Buffer) -> Result<Buffer> {
-        self.operate(remote, Operation::Read(buffer)).await?.into_buffer()
+        self.start([SendRequest::read(buffer, remote)]).await?.outcome().await?.into_buffer()
     }
 
     /// Copies `buffer` to the start of `remote`, and then gives it back (RDMA WRITE).
     pub async fn write(&self, remote: RemoteMemory, buffer: Buffer) -> Result<Buffer> {
-        self.operate(remote, Operation::Write(buffer)).await?.into_buffer()
+        self.start([SendRequest::write(buffer, remote)]).await?.outcome().await?.into_buffer()
     }
 
     /// Atomically adds to the aligned word at the start of `remote`, and gives its old value.
     pub async fn fetch_add(&self, remote: RemoteMemory, add: u64) -> Result<u64> {
-        Ok(self.operate(remote, Operation::FetchAdd(add)).await?.word)
+        self.atomic(|word| SendRequest::fetch_add(word, remote, add)).await
     }
 
     /// Atomically stores `swap` in the aligned word at the start of `remote` if that holds
     /// `compare`, and gives its old value.
     pub async fn compare_swap(&self, remote: RemoteMemory, compare: u64, swap: u64) -> Result<u64> {
-        Ok(self.operate(remote, Operation::CompareSwap(compare, swap)).await?.word)
+        self.atomic(|word| SendRequest::compare_swap(word, remote, compare, swap)).await
     }
 
     /// Waits until all that was sent is in the peer's buffers.
@@ -78,6 +93,13 @@ impl Connection {
         self.driver.close().await
     }
 
+    /// Waits until the peer has closed or the connection has ended, and fails if that was unclean.
+    ///
+    /// Messages that came before can still be received.
+    pub async fn closed(&self) -> Result<()> {
+        self.driver.wait(Side::Both, || self.pipe().try_closed()).await
+    }
+
     common_methods!();
 
     #[inline]
@@ -85,12 +107,34 @@ impl Connection {
         &self.driver.owner
     }
 
-    async fn operate(&self, remote: RemoteMemory, operation: Operation) -> Result<Outcome> {
-        let (pipe, mut operation) = (self.pipe(), Some(operation));
-        let ticket =
-            self.driver.wait(Side::Send, || pipe.try_start(remote, &mut operation)).await?;
-        self.driver.wait(Side::Send, || ticket.try_finish()).await
+    async fn atomic(&self, make: impl Fn(Buffer) -> SendRequest<'static>) -> Result<u64> {
+        let ticket = self.driver.wait(Side::Send, || self.pipe().try_start_atomic(&make)).await?;
+        Ok(Pending { ticket, driver: &self.driver }.outcome().await?.word)
     }
 }
 
 debug_by!(Connection: local_address, peer_address, backend);
+
+/// The asynchronous form of [`crate::Pending`].
+pub struct Pending<'a> {
+    ticket: Ticket<'a>,
+    driver: &'a Driver<Open>,
+}
+
+impl Pending<'_> {
+    /// Waits until all have succeeded, and gives back the buffers that they had, in order.
+    pub async fn wait(self) -> Result<Vec<Buffer>> {
+        self.outcome().await.map(Outcome::into_buffers)
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn has_ended(&self) -> bool {
+        self.ticket.has_ended()
+    }
+
+    async fn outcome(mut self) -> Result<Outcome> {
+        self.driver.wait(Side::Send, || self.ticket.try_finish()).await
+    }
+}
+
+debug_by!(Pending<'_>);

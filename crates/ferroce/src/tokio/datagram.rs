@@ -49,7 +49,7 @@ impl DatagramEndpoint {
     /// Copies a datagram and starts it on its way. `peer` must have come from this endpoint.
     pub async fn send_to(&self, datagram: &[u8], peer: &Peer) -> Result<()> {
         let pipe = &self.0.owner.pipe;
-        self.0.wait(Side::Send, || pipe.try_send(datagram, Some(&peer.destination))).await
+        self.0.wait(Side::Send, || pipe.try_send(&[datagram], Some(&peer.destination))).await
     }
 
     /// Waits for the next datagram.

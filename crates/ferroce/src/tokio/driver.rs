@@ -4,19 +4,18 @@ use std::future::poll_fn;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::pin::{Pin, pin};
-use std::task::{Context, Poll};
-use std::time::Duration;
+use std::task::{Context, Poll, Waker};
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
+use tokio::task::coop;
 
 use crate::cm::EventChannel;
-use crate::endpoint::{Pipe, Procedure, Side, Station};
+use crate::endpoint::{Open, Pipe, Procedure, Side, Station, report_loss};
 use crate::error::require;
-use crate::sync::timed_out;
+use crate::sync::{check_birth, timed_out};
 use crate::verbs::CompletionChannel;
 use crate::{Error, Result};
 
@@ -49,10 +48,11 @@ impl<T: AsFd> Watched<T> {
 
     /// Calls `poll`, which drains the descriptor, until it gives something.
     pub async fn wait<R>(&self, mut poll: impl FnMut() -> Result<Option<R>>) -> Result<R> {
-        tokio::task::coop::consume_budget().await;
+        take_turn().await;
         let mut readiness = None;
         loop {
             if let Some(found) = poll()? {
+                spend_budget();
                 return Ok(found);
             }
             // Cleared only now that it is empty, so other waiters see what one leaves behind.
@@ -65,6 +65,20 @@ impl<T: AsFd> Watched<T> {
     async fn take_readiness(&self) -> Result<()> {
         self.0.readable().await.map_err(unwatchable)?.clear_ready();
         Ok(())
+    }
+}
+
+/// Yields if the task has used its budget up. Only a success spends any, so that a future which is
+/// polled once and dropped, again and again, goes on looking.
+#[inline]
+async fn take_turn() {
+    poll_fn(|context| coop::poll_proceed(context).map(drop)).await;
+}
+
+#[inline]
+fn spend_budget() {
+    if let Poll::Ready(unit) = coop::poll_proceed(&mut Context::from_waker(Waker::noop())) {
+        unit.made_progress();
     }
 }
 
@@ -95,7 +109,7 @@ pub(super) trait Piped: Send + Sync + 'static {
     fn pipe(&self) -> &Pipe;
 }
 
-impl Piped for Pipe {
+impl Piped for Open {
     fn pipe(&self) -> &Pipe {
         self
     }
@@ -109,10 +123,10 @@ impl Piped for Station {
 
 /// A pipe on the runtime. Every waiter watches the descriptors, and whichever drains them wakes the
 /// rest. None may rely on another, since a future can be kept for ever without being polled.
+/// Only the pump watches those of a pumped pipe.
 pub(super) struct Driver<P> {
-    completions: Watched<CompletionChannel>,
+    completions: Option<Watched<CompletionChannel>>,
     events: Option<Watched<EventChannel>>,
-    woken: Notify,
     pub owner: P,
 }
 
@@ -124,11 +138,21 @@ impl<P: Piped> Driver<P> {
         side: Side,
         mut attempt: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
-        tokio::task::coop::consume_budget().await;
+        let pipe = self.owner.pipe();
+        check_birth(pipe.birth)?;
+        let mut attempt = || attempt().inspect(|done| done.iter().for_each(|_| spend_budget()));
+        take_turn().await;
         if let Some(done) = attempt()? {
             return Ok(done);
         }
-        let spin = self.owner.pipe().spin(None);
+        // The future may be dropped at its first await, before the runtime could tell it of an end.
+        if pipe.absorb([false, true])? {
+            pipe.wake();
+            if let Some(done) = attempt()? {
+                return Ok(done);
+            }
+        }
+        let spin = pipe.spin(None);
         while spin.goes_on() {
             for _ in 0..ATTEMPTS_PER_YIELD {
                 if let Some(done) = attempt()? {
@@ -140,8 +164,8 @@ impl<P: Piped> Driver<P> {
         }
         loop {
             // From here on it hears of whatever another task drains.
-            let woken = self.woken.notified();
-            self.owner.pipe().arm(side)?;
+            let woken = pipe.tasks.notified();
+            pipe.arm(side)?;
             if let Some(done) = attempt()? {
                 return Ok(done);
             }
@@ -155,26 +179,33 @@ impl<P: Piped> Driver<P> {
     /// Flushes, for at most the linger time, and disconnects.
     pub async fn close(&self) -> Result<()> {
         let pipe = self.owner.pipe();
+        pipe.begin_to_close()?;
         let flush = self.wait(Side::Send, || pipe.try_flush());
         let flushed = tokio::time::timeout(pipe.linger, flush).await;
-        pipe.disconnect();
+        if let Ok(Ok(())) = flushed {
+            let last_word = self.wait(Side::Send, || pipe.try_last_word());
+            // If the word is lost, the peer gets an error that it need not have.
+            let _ = tokio::time::timeout(pipe.last_word_time(), last_word).await;
+        }
+        pipe.cut();
         flushed.unwrap_or_else(|_| Err(timed_out(pipe.linger, "the peer to take what was sent")))
     }
 
     async fn sleep(&self, woken: Notified<'_>) -> Result<()> {
-        let (mut woken, mut completions) = (pin!(woken), pin!(self.completions.take_readiness()));
+        let mut woken = pin!(woken);
+        let mut completions = pin!(self.completions.as_ref().map(Watched::take_readiness));
         let mut events = pin!(self.events.as_ref().map(Watched::take_readiness));
         poll_fn(|context| {
             let readable = [
-                has_ended(Some(completions.as_mut()), context)?,
+                has_ended(completions.as_mut().as_pin_mut(), context)?,
                 has_ended(events.as_mut().as_pin_mut(), context)?,
             ];
             if readable == [false; 2] {
                 return woken.as_mut().poll(context).map(Ok);
             }
             let absorbed = self.owner.pipe().absorb(readable);
-            self.woken.notify_waiters();
-            Poll::Ready(absorbed)
+            self.owner.pipe().wake();
+            Poll::Ready(absorbed.map(drop))
         })
         .await
     }
@@ -185,9 +216,10 @@ pub(super) struct Lingering<P: Piped>(Option<Box<Driver<P>>>);
 
 impl<P: Piped> Lingering<P> {
     pub fn new(owner: P) -> Result<Self> {
-        let completions = Watched::new(owner.pipe().channel().clone())?;
-        let events = owner.pipe().events.clone().map(Watched::new).transpose()?;
-        Ok(Self(Some(Box::new(Driver { completions, events, woken: Notify::new(), owner }))))
+        let watched = Some(owner.pipe()).filter(|pipe| !pipe.is_pumped);
+        let completions = watched.map(|pipe| Watched::new(pipe.channel().clone())).transpose()?;
+        let events = watched.and_then(|pipe| pipe.events.clone()).map(Watched::new).transpose()?;
+        Ok(Self(Some(Box::new(Driver { completions, events, owner }))))
     }
 }
 
@@ -205,11 +237,14 @@ impl<P: Piped> Drop for Lingering<P> {
     fn drop(&mut self) {
         let Some(driver) = self.0.take() else { return };
         let pipe = driver.owner.pipe();
-        if pipe.linger > Duration::ZERO
-            && let Ok(None) = pipe.try_flush()
-            && let Ok(runtime) = Handle::try_current()
-        {
-            runtime.spawn(async move { driver.close().await });
+        if pipe.begin_to_close().is_err() {
+            // A forked child would take the descriptors off its parent's runtime.
+            return std::mem::forget(driver);
+        }
+        let is_waiting =
+            matches!(pipe.try_flush(), Ok(None)) || matches!(pipe.try_last_word(), Ok(None));
+        if is_waiting && let Ok(runtime) = Handle::try_current() {
+            runtime.spawn(async move { driver.close().await.unwrap_or_else(report_loss) });
         }
     }
 }

@@ -2,14 +2,14 @@
 
 use super::driver::Watched;
 use super::{Connection, ToAddresses};
-use crate::cm::EventChannel;
+use crate::endpoint::Doors;
 use crate::macros::debug_by;
 use crate::verbs::ProtectionDomain;
 use crate::{Address, Backend, Options, Result};
 
 /// The asynchronous form of [`crate::Listener`].
 pub struct Listener {
-    events: Watched<EventChannel>,
+    events: Watched<Doors>,
     listener: crate::Listener,
 }
 
@@ -22,10 +22,11 @@ impl Listener {
     /// Listens at an address, with other settings than the defaults.
     pub async fn bind_with(address: impl ToAddresses, options: &Options) -> Result<Self> {
         let listener = crate::Listener::bind_any(address.lookup().await?, options)?;
-        Ok(Self { events: Watched::new(listener.events.clone())?, listener })
+        Ok(Self { events: Watched::new(listener.doors.clone())?, listener })
     }
 
-    /// Waits for a client, and accepts it with the options' private data.
+    /// Waits for a client, and accepts it with the options' private data. One that cannot be served
+    /// is refused, and the wait goes on.
     pub async fn accept(&self) -> Result<Connection> {
         Connection::new(self.events.wait(|| self.listener.try_accept()).await?)
     }

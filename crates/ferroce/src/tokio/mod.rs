@@ -28,9 +28,9 @@
 //!
 //! | Dropped future | What has happened |
 //! |---|---|
-//! | `receive`, `accept`, `next_request`, `wait`, `flush` | Nothing: the next call gets what this one would have |
-//! | `send`, `send_to` | Nothing was sent |
-//! | `read`, `write`, atomics | It was not started, or it runs to its end; only then is its buffer freed |
+//! | `receive`, `accept`, `next_request`, `wait`, `flush`, `closed` | Nothing: the next call gets what this one would have |
+//! | `send`, `send_vectored`, `send_to`, `start` | Nothing was sent |
+//! | `read`, `write`, atomics, `Pending::wait` | It was not started, or it runs to its end; only then is its buffer dropped |
 //! | `connect`, `resolve`, `join` | It is called off |
 //! | `close` | The same as dropping the connection |
 
@@ -42,7 +42,7 @@ mod listener;
 mod objects;
 
 pub use address::ToAddresses;
-pub use connection::Connection;
+pub use connection::{Connection, Pending};
 pub use datagram::DatagramEndpoint;
 pub use listener::{Listener, Request};
 pub use objects::{AsyncEvents, CompletionChannel, CompletionQueue, EventChannel};

@@ -85,6 +85,11 @@ impl Completion {
         self.buffer.as_ref()
     }
 
+    #[inline]
+    pub(crate) fn buffer_mut(&mut self) -> Option<&mut Buffer> {
+        self.buffer.as_mut()
+    }
+
     /// Takes the request's buffer back, if it had one.
     #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {

@@ -11,7 +11,7 @@ use crate::Result;
 use crate::backend::{Raw, on};
 use crate::error::require;
 use crate::macros::debug_by;
-use crate::sync::{Deadline, wait_for};
+use crate::sync::{Deadline, check_birth, wait_for};
 
 /// Tells which [armed](CompletionQueue::arm) queues have a new completion (`ibv_comp_channel`).
 ///
@@ -60,7 +60,9 @@ debug_by!(CompletionChannel: context);
 
 /// Where requests report their end (`ibv_cq`).
 ///
-/// It must have room for every completion that can be outstanding: an overrun breaks it for good.
+/// A request whose completion might not fit is refused with
+/// [`QueueFull`](crate::ErrorKind::QueueFull). Leave room besides for the receives of a shared
+/// queue, and for unsignaled requests, which complete if they fail: an overrun breaks it for good.
 pub struct CompletionQueue {
     pub(super) inner: Arc<Inner>,
     has_own_channel: bool,
@@ -80,7 +82,8 @@ impl CompletionQueue {
         has_own_channel: bool,
     ) -> Result<Self> {
         let raw = on!(&channel.0.0, |channel, wrap| wrap(channel.create_queue(capacity, token)?));
-        let inner = Arc::new(Inner { raw, ledger: Ledger::new(), channel: channel.clone() });
+        let ledger = Ledger::new(on!(&raw, |queue| queue.capacity()));
+        let inner = Arc::new(Inner { raw, ledger, channel: channel.clone() });
         Ok(Self { inner, has_own_channel })
     }
 
@@ -94,9 +97,11 @@ impl CompletionQueue {
         on!(&self.inner.raw, |queue| queue.capacity())
     }
 
-    /// Makes it hold at least `capacity` completions, and keeps those that it has.
+    /// Makes it hold at least `capacity` completions, and all that are outstanding.
     pub fn resize(&mut self, capacity: u32) -> Result<()> {
-        Ok(on!(&self.inner.raw, |queue| queue.resize(capacity))?)
+        let resized = on!(self.raw()?, |queue| queue.resize(capacity.max(self.inner.ledger.len())));
+        self.inner.ledger.resize(self.capacity());
+        Ok(resized?)
     }
 
     /// The next completion, if there is one.
@@ -106,7 +111,7 @@ impl CompletionQueue {
     pub fn poll(&self) -> Result<Option<Completion>> {
         loop {
             let mut found = None;
-            on!(&self.inner.raw, |queue| queue.poll(1, |raw| found = Some(raw)))?;
+            on!(self.raw()?, |queue| queue.poll(1, |raw| found = Some(raw)))?;
             let Some(raw) = found else { return Ok(None) };
             let mut completion = Completion { raw, buffer: None };
             if self.claim(&mut completion) {
@@ -122,7 +127,7 @@ impl CompletionQueue {
         loop {
             let (start, room) = (into.len(), most - (into.len() - before));
             let push = |raw| into.push(Completion { raw, buffer: None });
-            let outcome = on!(&self.inner.raw, |queue| queue.poll(room, push));
+            let outcome = on!(self.raw()?, |queue| queue.poll(room, push));
             let stale = into.extract_if(start.., |completion| !self.claim(completion)).count();
             outcome?;
             if stale == 0 {
@@ -135,13 +140,13 @@ impl CompletionQueue {
     ///
     /// One that is here already does not count, so poll again before going to sleep.
     pub fn arm(&self) -> Result<()> {
-        Ok(on!(&self.inner.raw, |queue| queue.arm(false))?)
+        Ok(on!(self.raw()?, |queue| queue.arm(false))?)
     }
 
     /// Like [`arm`](Self::arm), for the next failure or
     /// [solicited](super::SendRequest::solicited) message only.
     pub fn arm_solicited(&self) -> Result<()> {
-        Ok(on!(&self.inner.raw, |queue| queue.arm(true))?)
+        Ok(on!(self.raw()?, |queue| queue.arm(true))?)
     }
 
     /// Sleeps until there is a completion, for at most `timeout`.
@@ -150,6 +155,11 @@ impl CompletionQueue {
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Completion> {
         let (descriptor, deadline) = (self.own_channel()?.as_fd(), Deadline::after(timeout));
         wait_for(descriptor, deadline, "a completion", || self.poll_or_arm())
+    }
+
+    #[inline]
+    pub(super) fn raw(&self) -> Result<&Raw!(CompletionQueue)> {
+        check_birth(self.inner.ledger.birth).map(|()| &self.inner.raw)
     }
 
     pub(crate) fn own_channel(&self) -> Result<&CompletionChannel> {

@@ -13,7 +13,7 @@ use crate::Result;
 use crate::backend::{Raw, on};
 use crate::error::require;
 use crate::macros::debug_by;
-use crate::sync::{Deadline, lock, wait_for};
+use crate::sync::{Deadline, PerProcess, lock, wait_for};
 
 /// An open device (`ibv_context`). Its descriptor is readable while it has an [`AsyncEvent`].
 #[derive(Clone)]
@@ -35,8 +35,8 @@ impl Context {
 
     /// The context that all ids on `device` share.
     pub(crate) fn for_ids(device: &Device) -> Result<Self> {
-        static OPEN: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
-        let mut open = lock(&OPEN);
+        static OPEN: PerProcess<Mutex<Vec<Weak<Inner>>>> = PerProcess::new();
+        let mut open = lock(OPEN.get_or_init(Default::default));
         open.retain(|context| context.strong_count() > 0);
         if let Some(found) = open.iter().filter_map(Weak::upgrade).find(|it| it.device == *device) {
             return Ok(Self(found));

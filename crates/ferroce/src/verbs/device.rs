@@ -27,6 +27,11 @@ impl Device {
         on!(&self.raw, |device| device.guid())
     }
 
+    /// Whether it speaks iWARP, and so has no datagrams, path records or waiting for receives.
+    pub fn is_iwarp(&self) -> bool {
+        on!(&self.raw, |device| device.is_iwarp())
+    }
+
     /// The back end that has it.
     pub fn backend(&self) -> &Backend {
         &self.backend

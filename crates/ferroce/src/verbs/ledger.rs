@@ -1,16 +1,17 @@
 //! What requests own while they are in flight.
 //!
 //! The device knows such a request by a ticket: a marker bit, a serial number and an index here.
-//! Requests that own nothing bypass this, under the caller's own identifier.
+//! Unsignaled requests bypass this, under the caller's own identifier.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use ferroce_engine::BriefLock;
 
 use super::local::{Local, Owned};
 use super::{AddressHandle, MemoryWindow, PostError, Sge};
 use crate::backend::Data;
+use crate::sync::{Birth, check_birth};
 use crate::{Error, ErrorKind};
 
 const TICKET: u64 = 1 << 63;
@@ -20,6 +21,9 @@ const INDEX: u64 = (1 << INDEX_BITS) - 1;
 
 pub(super) struct Ledger {
     marker: u64,
+    /// How many completions there is room for.
+    capacity: AtomicU32,
+    pub birth: Birth,
     book: BriefLock<Book>,
 }
 
@@ -84,13 +88,24 @@ pub(super) fn is_shared(ticket: u64) -> bool {
 
 impl Ledger {
     /// For one completion queue.
-    pub fn new() -> Self {
-        Self { marker: TICKET, book: BriefLock::default() }
+    pub fn new(capacity: u32) -> Self {
+        let (capacity, birth) = (capacity.into(), Birth::now());
+        Self { marker: TICKET, capacity, birth, book: BriefLock::default() }
     }
 
     /// For the shared receive queues of one context.
     pub fn shared() -> Self {
-        Self { marker: TICKET | SHARED, book: BriefLock::default() }
+        Self { marker: TICKET | SHARED, ..Self::new(u32::MAX) }
+    }
+
+    /// How many requests are outstanding.
+    pub fn len(&self) -> u32 {
+        let book = self.book.lock();
+        (book.slots.len() - book.vacant.len()) as u32
+    }
+
+    pub fn resize(&self, capacity: u32) {
+        self.capacity.store(capacity, Relaxed);
     }
 
     /// Calls `post` with the identifier for the device, and keeps `entry` if that succeeds.
@@ -102,14 +117,15 @@ impl Ledger {
         entry: Entry,
         post: impl FnOnce(u64) -> ferroce_types::Result<()>,
     ) -> Result<(), PostError> {
-        if !entry.needs_ticket() {
-            return post(entry.id).map_err(|error| entry.refuse(classify(error)));
+        if let Err(error) = check_birth(self.birth) {
+            return Err(entry.refuse(error));
         }
-        let mut book = self.book.lock();
+        let (mut book, most) = (self.book.lock(), self.capacity.load(Relaxed).min(INDEX as u32));
+        if book.slots.len() - book.vacant.len() >= most as usize {
+            drop(book);
+            return Err(entry.refuse(overrun(most)));
+        }
         let index = book.vacant.last().map_or(book.slots.len(), |&index| index as usize);
-        if index as u64 > INDEX {
-            return Err(entry.refuse(Error::new(ErrorKind::QueueFull, "too many requests")));
-        }
         let serial = book.serial;
         let ticket = self.marker | (serial << INDEX_BITS) & (SHARED - 1) | index as u64;
         if let Err(error) = post(ticket) {
@@ -140,6 +156,9 @@ impl Ledger {
 
     /// Frees what `owner` posted `before` a moment. The device must be done with those requests.
     pub fn release(&self, owner: Owner, before: u64) {
+        if self.birth.is_inherited() {
+            return;
+        }
         let mut released = Vec::new();
         let mut book = self.book.lock();
         let Book { slots, vacant, .. } = &mut *book;
@@ -173,7 +192,13 @@ impl Ledger {
 }
 
 #[cold]
-fn classify(error: ferroce_types::Error) -> Error {
+fn overrun(most: u32) -> Error {
+    let message = format!("the completion queue has room for only {most} outstanding requests");
+    Error::new(ErrorKind::QueueFull, message).advise("poll completions first, or make it larger")
+}
+
+#[cold]
+pub(super) fn classify(error: ferroce_types::Error) -> Error {
     let is_full = error.errno() == ferroce_types::Errno::ENOMEM;
     let error = Error::from(error);
     if is_full {

@@ -17,14 +17,14 @@ pub struct Source<'a>(pub(super) Local<'a>);
 /// What a receive, a READ or an atomic puts its bytes into: a [`Buffer`] or a [`RegionSlice`].
 pub struct Sink<'a>(pub(super) Local<'a>);
 
-pub(super) enum Local<'a> {
+pub(crate) enum Local<'a> {
     Owned(Owned),
     Inline(&'a [u8]),
     Raw(&'a [Sge]),
 }
 
 /// Memory that a request keeps until it completes.
-pub(super) enum Owned {
+pub(crate) enum Owned {
     Buffer(Buffer),
     Slice(RegionSlice),
 }

@@ -38,10 +38,12 @@ mod domain;
 mod ledger;
 mod local;
 mod pages;
+mod pool;
 mod queue_pair;
 mod region;
 mod remote;
 mod request;
+mod send_queue;
 mod shared_memory;
 mod shared_queue;
 mod window;
@@ -58,11 +60,14 @@ pub use ferroce_types::{
     Access, AddressVector, AsyncEventKind, CompletionOpcode, CompletionStatus, Gid, GlobalRoute,
     LinkLayer, MigrationState, Mtu, PortState, QpCapacity, QpState, QpType, Sge,
 };
+pub(crate) use local::{Local, Owned};
 pub use local::{Sink, Source};
+pub use pool::BufferPool;
 pub use queue_pair::{QpOptions, QueuePair};
 pub use region::{MemoryRegion, RegionSlice};
 pub use remote::RemoteMemory;
 pub use request::{PostError, SendRequest};
+pub(crate) use send_queue::SendQueue;
 pub use shared_memory::SharedMemory;
 pub use shared_queue::SharedReceiveQueue;
 pub use window::MemoryWindow;

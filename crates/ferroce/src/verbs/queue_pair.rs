@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use ferroce_types::{QpMask, SendFlags};
 
 use super::completion_queue::Inner as Queue;
-use super::ledger::{Entry, Owner};
+use super::ledger::{Entry, Owner, classify};
 use super::local::{Local, Owned};
 use super::{
     CompletionQueue, Gid, PostError, ProtectionDomain, QpAttributes, QpCapacity, QpState, QpType,
@@ -13,8 +13,9 @@ use super::{
 };
 use crate::backend::{Data, Raw, Work, on};
 use crate::error::require;
+use crate::faults::Faults;
 use crate::macros::{debug_by, setters};
-use crate::sync::lock;
+use crate::sync::{check_birth, lock};
 use crate::{Error, Result};
 
 /// What a new queue pair is to be like (`ibv_qp_init_attr`).
@@ -83,10 +84,15 @@ struct Posted {
     owner: Owner,
     send: Arc<Queue>,
     receive: Arc<Queue>,
+    /// Of requests that are in no ledger.
+    orphans: Mutex<Vec<Box<dyn Send>>>,
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        if self.posted.send.ledger.birth.is_inherited() {
+            return;
+        }
         for (group, lid) in lock(&self.groups).drain(..) {
             if let Err(error) = on!(&self.raw, |queue_pair| queue_pair.detach(group, lid)) {
                 tracing::debug!("{error}");
@@ -121,23 +127,26 @@ impl ProtectionDomain {
                 domain.create_queue_pair(qp_type, queues, shared, capacity, token)?;
             (wrap(raw), granted)
         });
-        let (posted, groups) = (Posted { owner: Owner::new(), send, receive }, Mutex::default());
+        let posted = Posted { owner: Owner::new(), send, receive, orphans: Mutex::default() };
+        let groups = Mutex::default();
         let (shared, domain) = (shared.cloned(), self.clone());
         Ok(QueuePair(Arc::new(Inner { raw, qp_type, capacity, groups, posted, shared, domain })))
     }
 }
 
 impl QueuePair {
-    pub(crate) fn raw(&self) -> &Raw!(QueuePair) {
-        &self.0.raw
+    #[inline]
+    pub(crate) fn raw(&self) -> Result<&Raw!(QueuePair)> {
+        check_birth(self.0.posted.send.ledger.birth).map(|()| &self.0.raw)
     }
 
     /// Its number.
     pub fn number(&self) -> u32 {
-        on!(self.raw(), |queue_pair| queue_pair.number())
+        on!(&self.0.raw, |queue_pair| queue_pair.number())
     }
 
     /// Its transport service.
+    #[inline]
     pub fn qp_type(&self) -> QpType {
         self.0.qp_type
     }
@@ -149,6 +158,7 @@ impl QueuePair {
     }
 
     /// The domain that it was made in.
+    #[inline]
     pub fn domain(&self) -> &ProtectionDomain {
         &self.0.domain
     }
@@ -160,9 +170,9 @@ impl QueuePair {
 
     /// Sets attributes, and with them perhaps the state.
     pub fn modify(&self, attributes: &QpAttributes) -> Result<()> {
-        let Posted { owner, send, receive } = &self.0.posted;
+        let (raw, Posted { owner, send, receive, .. }) = (self.raw()?, &self.0.posted);
         let moments = [send, receive].map(|queue| (&queue.ledger, queue.ledger.now()));
-        on!(self.raw(), |queue_pair| queue_pair.modify(&attributes.values, attributes.mask))?;
+        on!(raw, |queue_pair| queue_pair.modify(&attributes.values, attributes.mask))?;
         if attributes.state() == Some(QpState::Reset) {
             moments.into_iter().for_each(|(ledger, before)| ledger.release(*owner, before));
         }
@@ -171,7 +181,7 @@ impl QueuePair {
 
     /// All of its attributes.
     pub fn query(&self) -> Result<QpAttributes> {
-        let values = on!(self.raw(), |queue_pair| queue_pair.query())?;
+        let values = on!(self.raw()?, |queue_pair| queue_pair.query())?;
         Ok(QpAttributes { values, mask: QpMask::all() })
     }
 
@@ -182,9 +192,9 @@ impl QueuePair {
 
     /// Has a datagram queue pair receive what is sent to a group. The LID is 0 on Ethernet.
     pub fn attach_multicast(&self, group: Gid, lid: u16) -> Result<()> {
-        let mut groups = lock(&self.0.groups);
+        let (raw, mut groups) = (self.raw()?, lock(&self.0.groups));
         if !groups.contains(&(group, lid)) {
-            on!(self.raw(), |queue_pair| queue_pair.attach(group, lid))?;
+            on!(raw, |queue_pair| queue_pair.attach(group, lid))?;
             groups.push((group, lid));
         }
         Ok(())
@@ -192,9 +202,9 @@ impl QueuePair {
 
     /// Undoes [`attach_multicast`](Self::attach_multicast). Dropping the queue pair does too.
     pub fn detach_multicast(&self, group: Gid, lid: u16) -> Result<()> {
-        let mut groups = lock(&self.0.groups);
+        let (raw, mut groups) = (self.raw()?, lock(&self.0.groups));
         require!(groups.contains(&(group, lid)), "the queue pair is not attached to {group}");
-        on!(self.raw(), |queue_pair| queue_pair.detach(group, lid))?;
+        on!(raw, |queue_pair| queue_pair.detach(group, lid))?;
         groups.retain(|attached| *attached != (group, lid));
         Ok(())
     }
@@ -231,11 +241,7 @@ impl QueuePair {
         }
         let (handle, window) = (kept.map(|to| to.handle.clone()), window.cloned());
         let entry = Entry { owner: posted.owner, id, is_receive: false, memory, handle, window };
-        if !flags.contains(SendFlags::SIGNALED) && entry.needs_ticket() {
-            let rule = "an unsignaled request must own nothing, and have an identifier below 2^63";
-            return Err(entry.refuse(Error::invalid(rule)));
-        }
-        posted.send.ledger.post(entry, |id| {
+        let post = |id| {
             on!(raw, |queue_pair, _wrap, peel| {
                 let destination = match destination {
                     Some(to) => Some((peel(&to.handle.0.raw)?, to.qp_number, to.qkey)),
@@ -250,7 +256,30 @@ impl QueuePair {
                 // its memory and objects, or the maker of a raw list answers for them.
                 unsafe { queue_pair.post_send(&work, destination, binding) }
             })
-        })
+        };
+        if flags.contains(SendFlags::SIGNALED) {
+            return posted.send.ledger.post(entry, post);
+        }
+        if entry.needs_ticket() {
+            let rule = "an unsignaled request must own nothing, and have an identifier below 2^63";
+            return Err(entry.refuse(Error::invalid(rule)));
+        }
+        post(id).map_err(|error| entry.refuse(classify(error)))
+    }
+
+    /// Impairs the packets that it sends from now on, and those of no other queue pair.
+    ///
+    /// This is for a connected queue pair on the software back end, and needs no
+    /// [`Injector`](crate::faults::Injector).
+    pub fn set_faults(&self, faults: &Faults) -> Result<()> {
+        require!(self.qp_type() != QpType::Ud, Unsupported, "datagrams need an Injector's faults");
+        let faults = faults.checked()?;
+        Ok(on!(self.raw()?, |queue_pair| queue_pair.set_faults(faults))?)
+    }
+
+    /// Keeps `memory` for as long as the device may use it.
+    pub(super) fn keep(&self, memory: impl Send + 'static) {
+        lock(&self.0.posted.orphans).push(Box::new(memory));
     }
 
     #[inline(always)]
@@ -260,8 +289,9 @@ impl QueuePair {
     }
 
     #[inline(always)]
-    fn check_send(&self, request: &SendRequest<'_>) -> Result<()> {
+    pub(crate) fn check_send(&self, request: &SendRequest<'_>) -> Result<()> {
         let Inner { qp_type, capacity, domain, .. } = &*self.0;
+        self.raw()?;
         request.check(*qp_type)?;
         let ours = request.destination.is_none_or(|to| to.handle.0.domain == *domain)
             && request.window.is_none_or(|window| window.0.domain == *domain);

@@ -1,9 +1,11 @@
 //! Registered memory.
 
 use std::ops::RangeBounds;
-use std::sync::Arc;
+use std::ptr::NonNull;
+use std::sync::{Arc, Weak};
 
 use super::pages::Pages;
+use super::pool::Shelf;
 use super::remote::within;
 use super::{Access, ProtectionDomain, RemoteMemory, Sge, SharedMemory};
 use crate::Result;
@@ -18,7 +20,9 @@ pub(super) struct Registration {
     pub domain: ProtectionDomain,
     pub whole: RemoteMemory,
     pub local_key: u32,
-    pages: Option<Arc<Pages>>,
+    pub pages: Option<Arc<Pages>>,
+    /// Where its buffers go when they are dropped.
+    pub shelf: Weak<Shelf>,
 }
 
 impl Registration {
@@ -31,14 +35,15 @@ impl Registration {
         (start, length): (*mut u8, usize),
         access: Access,
         pages: Option<Arc<Pages>>,
-    ) -> Result<Arc<Self>> {
+    ) -> Result<Self> {
         require!(!access.contains(Access::ZERO_BASED), Unsupported, "regions cannot be zero-based");
         // SAFETY: the caller answers for the memory.
         let raw =
             unsafe { on!(domain.raw(), |it, wrap| wrap(it.register(start, length, access)?)) };
         let (local_key, remote_key) = on!(&raw, |region| region.keys());
         let whole = RemoteMemory::new(start.expose_provenance() as u64, length as u64, remote_key);
-        Ok(Arc::new(Self { raw: Some(raw), domain: domain.clone(), whole, local_key, pages }))
+        let (raw, domain) = (Some(raw), domain.clone());
+        Ok(Self { raw, domain, whole, local_key, pages, shelf: Weak::new() })
     }
 }
 
@@ -61,10 +66,26 @@ impl ProtectionDomain {
         let (range, pages) = ((memory.as_ptr(), memory.len()), Some(memory.0.clone()));
         // SAFETY: the pages are kept, and shared memory may be written by anybody at any time.
         unsafe { Registration::new(self, range, access | Access::LOCAL_WRITE, pages) }
-            .map(MemoryRegion)
+            .map(MemoryRegion::new)
     }
 
-    /// Registers memory that the caller manages, such as a mapped file.
+    /// Registers the bytes of `owner` for sends, WRITEs and, if `access` says so, the peers' READs.
+    ///
+    /// That can be an `Arc<[u8]>`, a `&'static [u8]` or a file that is mapped for reading. It is
+    /// kept until the region is deregistered.
+    pub fn register_read_only<T>(&self, owner: T, access: Access) -> Result<MemoryRegion>
+    where
+        T: AsRef<[u8]> + Send + 'static,
+    {
+        let reading = Access::REMOTE_READ | Access::WINDOW_BIND;
+        require!(reading.contains(access), "read-only memory cannot allow {:?}", access - reading);
+        let pages = Arc::new(Pages::of(owner, |owner| NonNull::from((*owner).as_ref()))?);
+        // SAFETY: the bytes are kept. Without LOCAL_WRITE no request or window can write them.
+        unsafe { Registration::new(self, (pages.start(), pages.length()), access, Some(pages)) }
+            .map(MemoryRegion::new)
+    }
+
+    /// Registers memory that the caller manages.
     ///
     /// # Safety
     ///
@@ -79,7 +100,7 @@ impl ProtectionDomain {
         access: Access,
     ) -> Result<MemoryRegion> {
         // SAFETY: the caller promises the same.
-        unsafe { Registration::new(self, (start, length), access, None) }.map(MemoryRegion)
+        unsafe { Registration::new(self, (start, length), access, None) }.map(MemoryRegion::new)
     }
 }
 
@@ -91,6 +112,10 @@ impl ProtectionDomain {
 pub struct MemoryRegion(pub(super) Arc<Registration>);
 
 impl MemoryRegion {
+    fn new(registration: Registration) -> Self {
+        Self(Arc::new(registration))
+    }
+
     /// What a peer needs to use the region. Send it in a message or as private data.
     pub fn remote(&self) -> RemoteMemory {
         self.0.whole
@@ -131,6 +156,13 @@ impl RegionSlice {
     /// Whether it has no bytes.
     pub fn is_empty(&self) -> bool {
         self.entry.length == 0
+    }
+
+    /// The part at `range`, or what there is of it.
+    pub(crate) fn part(&self, range: std::ops::Range<usize>) -> Self {
+        let [start, end] = [range.start, range.end].map(|offset| offset.min(self.len()) as u32);
+        let (address, length) = (self.entry.address + u64::from(start), end.saturating_sub(start));
+        Self { entry: Sge { address, length, ..self.entry }, ..self.clone() }
     }
 }
 

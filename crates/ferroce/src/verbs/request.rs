@@ -19,11 +19,11 @@ use crate::{Error, Result};
 #[must_use = "a request does nothing until it is posted"]
 pub struct SendRequest<'a> {
     pub(super) id: u64,
-    pub(super) operation: SendOperation,
-    pub(super) flags: SendFlags,
-    pub(super) local: Local<'a>,
+    pub(crate) operation: SendOperation,
+    pub(crate) flags: SendFlags,
+    pub(crate) local: Local<'a>,
     pub(super) destination: Option<&'a Destination>,
-    pub(super) window: Option<&'a MemoryWindow>,
+    pub(crate) window: Option<&'a MemoryWindow>,
     /// The size of the remote memory.
     room: u64,
 }
@@ -146,7 +146,7 @@ impl<'a> SendRequest<'a> {
     }
 
     #[inline]
-    fn new(operation: SendOperation, local: Local<'a>, room: u64) -> Self {
+    pub(crate) fn new(operation: SendOperation, local: Local<'a>, room: u64) -> Self {
         let flags = SendFlags::SIGNALED;
         Self { id: 0, operation, flags, local, destination: None, window: None, room }
     }

@@ -15,8 +15,8 @@ const WORD: usize = size_of::<u64>();
 ///
 /// Peers may write it at any time, so it is never lent out as a byte slice: copy bytes in and out,
 /// or use it as atomic words. A copy that races with a write may see some old and some new bytes.
-/// The software device copies as an adapter's DMA does, with no atomics, so a race detector reports
-/// such a race.
+/// Such a race is never undefined: the software device, like an adapter, copies out of the
+/// compiler's sight. A race detector may still report it.
 ///
 /// It belongs to no device. Register it in any number of domains, with
 /// [`ProtectionDomain::register`](super::ProtectionDomain::register) or
@@ -40,6 +40,15 @@ impl SharedMemory {
         Ok(Self(Arc::new(Pages::new(length)?)))
     }
 
+    /// Shares the bytes of `owner`, with no copy: a file that is mapped for writing, say. They
+    /// must be whole, aligned words. It is dropped with the last handle and registration.
+    pub fn from_owner<T: AsMut<[u8]> + Send + 'static>(owner: T) -> Result<Self> {
+        let pages = Pages::of(owner, |owner| owner.as_mut().into())?;
+        let is_whole = (pages.start().addr() | pages.length()).is_multiple_of(WORD);
+        require!(is_whole, "{WORD} must divide the address and the length of shared memory");
+        Ok(Self(Arc::new(pages)))
+    }
+
     /// Its size in bytes.
     pub fn len(&self) -> usize {
         self.0.length()
@@ -48,7 +57,7 @@ impl SharedMemory {
     /// The memory as words. Word `n` is the one that a peer's atomic at offset `8 * n` works on.
     #[inline]
     pub fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the mapping is aligned, initialized and a whole number of pages, it lives as long
+        // SAFETY: the memory is aligned, initialized and a whole number of words, it lives as long
         // as `self`, and safe code reaches it only through these words.
         unsafe { std::slice::from_raw_parts(self.0.start().cast(), self.len().div_ceil(WORD)) }
     }

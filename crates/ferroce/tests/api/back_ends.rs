@@ -2,19 +2,45 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::sync::LazyLock;
 
 use ferroce::{Backend, Connection, ErrorKind};
-use ferroce_tests::{Host, Job, Linux, scratch_directory, stage};
+use ferroce_tests::{Host, Job, Linux, scratch_directory};
 
 use crate::examples::{example, start};
+use crate::processes::{BINARY, part};
 use crate::suite::ADDRESS;
 
-/// The guest runs this very binary.
+/// Linux's default limit on locked memory.
+const LIMITED: &str = "prlimit --memlock=8388608";
+
+/// The guest runs this very binary, as a user with the default limit.
 fn suite<'a>(guest: &'a Host, filters: &str) -> Job<'a> {
-    static BINARY: LazyLock<String> = LazyLock::new(|| stage(std::env::current_exe().unwrap()));
-    let job = guest.root(format!("{} --test-threads 1 {filters}", *BINARY));
+    guest.root("chmod -R a+rw /dev/infiniband").succeeds();
+    let job = guest.user(format!("{} --test-threads 1 {filters}", *BINARY)).under(LIMITED);
     job.env(ADDRESS, guest.ipv4().to_string()).limit_seconds(600)
+}
+
+/// Another interface of the guest, with a device of this type on it until this is dropped.
+struct Adapter<'a>(&'a Host);
+
+impl<'a> Adapter<'a> {
+    const ADDRESS: &'static str = "198.18.9.2";
+
+    fn add(guest: &'a Host, kind: &str) -> Self {
+        let script = format!(
+            "ip link add spare0 up type dummy && ip address add {}/24 dev spare0 && \
+             rdma link add spare type {kind} netdev spare0",
+            Self::ADDRESS
+        );
+        guest.root("sh -c").arg(script).succeeds();
+        Self(guest)
+    }
+}
+
+impl Drop for Adapter<'_> {
+    fn drop(&mut self) {
+        self.0.root("sh -c").arg("rdma link delete spare; ip link delete spare0").output();
+    }
 }
 
 fn old_kernel() -> String {
@@ -34,10 +60,56 @@ fn the_suite_passes_on_the_kernel() {
     let linux = Linux::shared();
     let output = suite(&linux.guest, "suite::").succeeds();
     for module in
-        ["asynchronous", "cancellation", "connections", "datagrams", "failures", "ids", "verbs"]
+        ["asynchronous", "cancellation", "connections", "datagrams", "endings", "requests", "verbs"]
     {
         assert!(output.stdout.contains(&format!("test suite::{module}::")), "{output}");
     }
+}
+
+#[test]
+fn the_suite_passes_on_software_iwarp() {
+    // iWARP has no datagrams, paths or waiting for receives. It has only TCP's ports, and only its
+    // CM connects queue pairs.
+    const LACKING: &str = "datagrams verbs:: ids:: object_levels plain_peer port_space \
+        cancellation::send_and_flush cancellation::operations cancellation::close";
+    let linux = Linux::shared();
+    let _adapter = Adapter::add(&linux.guest, "siw");
+    let filters = format!("suite:: --skip {}", LACKING.replace(' ', " --skip "));
+    let output = suite(&linux.guest, &filters).env(ADDRESS, Adapter::ADDRESS).succeeds();
+    assert!(output.stdout.contains("endings::an_idle_receiver"), "{output}");
+}
+
+#[test]
+fn a_hundred_connections_fit_the_default_limit_and_a_child_leaves_them_alone() {
+    let linux = Linux::shared();
+    let guest = &linux.guest;
+    guest.root("chmod -R a+rw /dev/infiniband").succeeds();
+    for name in ["hundred_connections", "forker"] {
+        part(guest, name, guest.ipv4()).under(LIMITED).limit_seconds(300).succeeds();
+    }
+}
+
+#[test]
+fn the_address_chooses_the_back_end_and_an_adapter_that_cannot_be_used_is_named() {
+    let linux = Linux::shared();
+    let guest = &linux.guest;
+    let choose = |address: &str, kinds: &str, warning: &str| {
+        let output = part(guest, "chooser", address).env("FERROCE_LOG", "warn").succeeds();
+        assert!(output.stdout.contains(kinds) && output.stderr.contains(warning), "{output}");
+    };
+    guest.root("chmod -R o-rw /dev/infiniband").succeeds();
+    choose("127.0.0.1", "software and software", "rxe0 cannot be used");
+    guest.root("chmod -R a+rw /dev/infiniband").succeeds();
+    choose("127.0.0.1", "kernel and software", "");
+    choose(&guest.ipv4().to_string(), "kernel and kernel", "");
+
+    let _adapter = Adapter::add(guest, "rxe");
+    guest.root("ip link set spare0 down").succeeds();
+    guest.root("rdma link delete rxe0").succeeds();
+    let chosen = part(guest, "chooser", "127.0.0.1").env("FERROCE_LOG", "warn").output();
+    guest.root("rdma link add rxe0 type rxe netdev eth0").succeeds();
+    assert!(chosen.stdout.contains("software and software"), "{chosen}");
+    assert!(chosen.stderr.contains("spare has no active port"), "{chosen}");
 }
 
 #[test]
@@ -55,6 +127,7 @@ fn a_kernel_without_query_is_spoken_to_in_the_old_commands() {
 fn a_size_from_the_kernel_is_not_trusted() {
     let linux = Linux::shared();
     let server = linux.guest.root(format!("{} {}:0", example("echo_server"), linux.guest.ipv4()));
+    let server = server.env("FERROCE_BACKEND", "kernel");
     let output = server.env("LD_PRELOAD", old_kernel()).env("KERNEL_LIES", "1").output();
     assert!(output.stderr.contains("family 2 cannot have 65535 bytes"), "{output}");
 }
@@ -145,6 +218,6 @@ fn a_peer_that_is_killed_ends_the_connection() {
         connection.send(b"alive").unwrap();
         assert_eq!(&connection.receive().unwrap().unwrap()[..], b"alive");
         drop(server);
-        assert!(connection.receive().unwrap().is_none());
+        assert_eq!(connection.receive().unwrap_err().kind(), ErrorKind::Disconnected);
     });
 }

@@ -4,4 +4,5 @@ mod allocation;
 mod back_ends;
 mod examples;
 mod infiniband;
+mod processes;
 mod suite;

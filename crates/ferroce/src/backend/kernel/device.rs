@@ -14,6 +14,8 @@ use crate::verbs::{
     AsyncEvent, DeviceAttributes, GidEntry, GidKind, PortAttributes, Subject, SubjectKind,
 };
 
+const TRANSPORT_IWARP: c_int = 1;
+
 /// Keeps its devices valid.
 struct List(&'static Library, *mut *mut ffi::Device);
 
@@ -35,6 +37,7 @@ pub struct Device {
     position: usize,
     name: Arc<str>,
     guid: u64,
+    is_iwarp: bool,
     pub(super) index: Option<u32>,
 }
 
@@ -56,6 +59,7 @@ impl Device {
                 position,
                 name: CStr::from_ptr((&raw const (*device).name).cast()).to_string_lossy().into(),
                 guid: u64::from_be((library.ibv_get_device_guid)(device)),
+                is_iwarp: (*device).transport_type == TRANSPORT_IWARP,
                 index: index.and_then(|index| index.try_into().ok()),
             }
         };
@@ -70,6 +74,10 @@ impl Device {
         self.guid
     }
 
+    pub fn is_iwarp(&self) -> bool {
+        self.is_iwarp
+    }
+
     pub fn is(&self, other: &Self) -> bool {
         (self.guid, self.index, &self.name) == (other.guid, other.index, &other.name)
     }
@@ -81,7 +89,7 @@ impl Device {
             let context = (library.ibv_open_device)(*self.list.1.add(self.position));
             Handle::new(context, library.ibv_close_device, &[], &what)?
         };
-        let context = Context { library, handle: Arc::new(handle) };
+        let context = Context { library, handle: Arc::new(handle), is_iwarp: self.is_iwarp };
         never_block(context.descriptor())?;
         Ok(context)
     }
@@ -91,6 +99,7 @@ impl Device {
 pub struct Context {
     pub(super) library: &'static Library,
     pub(super) handle: Arc<Handle<ffi::Context>>,
+    pub(super) is_iwarp: bool,
 }
 
 impl Context {

@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use ferroce_cm::Driving;
 use ferroce_types::cm::{EventKind, PortSpace};
 use ferroce_types::{Errno, Error, QpType, Result};
 use ferroce_wire::ucma::{Command, EventDetail, EventReply};
@@ -80,7 +81,7 @@ impl Id {
                 self.finish_handshake(&mut state, &mut report);
             }
             EventKind::Rejected | EventKind::Disconnected if state.failed => return None,
-            EventKind::Rejected => self.flush(&state),
+            EventKind::Rejected => self.stop(&state, false),
             EventKind::MulticastJoin | EventKind::MulticastError => {
                 finish_join(&mut state, event.id, &mut report)?;
             }
@@ -90,10 +91,13 @@ impl Id {
     }
 
     fn finish_handshake(&self, state: &mut State, report: &mut Report) {
-        match self.make_ready(state, None).and_then(|()| self.confirm(state)) {
+        let offered = state.queue_pair.as_ref().map(|(_, driving)| driving.ece);
+        let ready = Driving::check_reply(offered.unwrap_or_default(), report.ece)
+            .and_then(|()| self.make_ready(state, None));
+        match ready.and_then(|()| self.confirm(state)) {
             Ok(()) => report.kind = EventKind::Established,
             Err(error) => {
-                self.flush(state);
+                self.stop(state, false);
                 state.failed = true;
                 report.fail(EventKind::ConnectError, &error);
             }

@@ -15,7 +15,8 @@ pub const WINDOW_TYPE_2: u32 = 2;
 #[repr(C)]
 pub struct Device {
     _operations: [usize; 2],
-    _kinds: [c_int; 2],
+    _node_type: c_int,
+    pub transport_type: c_int,
     pub name: [c_char; 64],
 }
 

@@ -1,37 +1,34 @@
 //! Connecting, accepting and disconnecting. The kernel leaves the queue pair's states to us.
 
+use ferroce_cm::Driving;
 use ferroce_types::cm::ConnectionParameters;
-use ferroce_types::{Access, QpAttributes, QpMask, QpState, QpType, Result};
+use ferroce_types::{QpType, Result};
 use ferroce_wire::ucma::{Command, Offer};
 
 use super::id::State;
 use super::{Id, QueuePair};
 
 impl Id {
-    /// Takes `queue_pair` to INIT, or on to RTS if it carries datagrams. `access` overrides the
-    /// rights that the connection would give.
-    pub fn attach(&self, queue_pair: &QueuePair, access: Option<Access>) -> Result<()> {
+    pub fn attach(&self, queue_pair: &QueuePair, driving: Driving) -> Result<()> {
         let mut state = self.state();
-        self.initialize(&state, queue_pair, access)?;
-        if self.qp_type == QpType::Ud {
-            queue_pair.modify(&only(QpState::ReadyToReceive), QpMask::STATE)?;
-            queue_pair.modify(&only(QpState::ReadyToSend), QpMask::STATE | QpMask::SQ_PSN)?;
-        }
-        state.queue_pair = Some((queue_pair.clone(), access));
+        let ask = |target| state.attributes(self.handle, target);
+        driving.begin(self.qp_type, ask, |to, mask| queue_pair.modify(to, mask))?;
+        state.queue_pair = Some((queue_pair.clone(), driving));
         Ok(())
     }
 
     pub fn connect(&self, offer: Offer<'_>) -> Result<()> {
-        self.state().ucma.tell(Command::Connect { id: self.handle, offer })
+        let state = self.state();
+        state.ucma.tell(Command::Connect { id: self.handle, offer: state.with_ece(offer) })
     }
 
     pub fn accept(&self, offer: Offer<'_>) -> Result<()> {
         let (id, uid, state) = (self.handle, self.token, self.state());
         if self.qp_type != QpType::Ud {
-            self.make_ready(&state, Some(offer.parameters))?;
+            self.make_ready(&state, Some(&offer.parameters))?;
         }
-        let command = Command::Accept { id, uid, offer: Some(offer) };
-        state.ucma.tell(command).inspect_err(|_| self.flush(&state))
+        let command = Command::Accept { id, uid, offer: Some(state.with_ece(offer)) };
+        state.ucma.tell(command).inspect_err(|_| self.stop(&state, false))
     }
 
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
@@ -44,7 +41,8 @@ impl Id {
 
     pub fn disconnect(&self) -> Result<()> {
         let state = self.state();
-        self.flush(&state);
+        let queue_pair = state.queue_pair.as_ref();
+        self.stop(&state, queue_pair.is_some_and(|(it, _)| it.context.is_iwarp));
         state.ucma.tell(Command::Disconnect { id: self.handle })
     }
 
@@ -56,43 +54,26 @@ impl Id {
     pub(super) fn make_ready(
         &self,
         state: &State,
-        depths: Option<ConnectionParameters>,
+        depths: Option<&ConnectionParameters>,
     ) -> Result<()> {
-        let Some((queue_pair, access)) = &state.queue_pair else { return Ok(()) };
-        self.initialize(state, queue_pair, *access)?;
-        for target in [QpState::ReadyToReceive, QpState::ReadyToSend] {
-            let (mut attributes, mask) = state.attributes(self.handle, target)?;
-            if let Some(depths) = depths {
-                attributes.responder_resources = depths.responder_resources;
-                attributes.initiator_depth = depths.initiator_depth;
-            }
-            queue_pair.modify(&attributes, mask)?;
-        }
-        Ok(())
+        let Some((queue_pair, driving)) = &state.queue_pair else { return Ok(()) };
+        let ask = |target| state.attributes(self.handle, target);
+        driving.make_ready(depths, ask, |to, mask| queue_pair.modify(to, mask))
     }
 
-    /// Puts a connected queue pair in the error state.
-    pub(super) fn flush(&self, state: &State) {
+    /// See [`Driving::stop`]. A datagram queue pair goes on.
+    pub(super) fn stop(&self, state: &State, close: bool) {
         if self.qp_type != QpType::Ud
             && let Some((queue_pair, _)) = &state.queue_pair
-            && let Err(error) = queue_pair.modify(&only(QpState::Error), QpMask::STATE)
         {
-            tracing::debug!("{error}");
+            Driving::stop(close, |to, mask| queue_pair.modify(to, mask));
         }
-    }
-
-    fn initialize(
-        &self,
-        state: &State,
-        queue_pair: &QueuePair,
-        access: Option<Access>,
-    ) -> Result<()> {
-        let (mut attributes, mask) = state.attributes(self.handle, QpState::Init)?;
-        attributes.access = access.unwrap_or(attributes.access);
-        queue_pair.modify(&attributes, mask)
     }
 }
 
-fn only(state: QpState) -> QpAttributes {
-    QpAttributes { state, ..QpAttributes::default() }
+impl State {
+    fn with_ece<'a>(&self, offer: Offer<'a>) -> Offer<'a> {
+        let driving = self.queue_pair.as_ref().filter(|_| offer.ece.vendor_id == 0);
+        Offer { ece: driving.map_or(offer.ece, |(_, driving)| driving.ece), ..offer }
+    }
 }

@@ -2,13 +2,13 @@
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use ferroce_cm::IdOption as Setting;
+use ferroce_cm::{Driving, IdOption as Setting};
 use ferroce_types::cm::{Address, IbAddress, PathRecord};
 use ferroce_types::{
-    Access, AsyncEventKind, Gid, QpAttributes, QpMask, QpState, QpType, Result, bail, error,
+    AsyncEventKind, Gid, QpAttributes, QpMask, QpState, QpType, Result, bail, error,
 };
 use ferroce_wire::ucma::{self, AddressReply, Command, IdOption, Query, RouteReply};
 
@@ -28,7 +28,7 @@ pub struct Id {
 /// Held during each command, so that an event is never handled ahead of what caused it.
 pub(super) struct State {
     pub ucma: Arc<Ucma>,
-    pub queue_pair: Option<(QueuePair, Option<Access>)>,
+    pub queue_pair: Option<(QueuePair, Driving)>,
     pub groups: Vec<Membership>,
     /// The handshake failed on this side, which hides the peer's answer to that.
     pub failed: bool,
@@ -219,7 +219,11 @@ impl State {
 
 impl Drop for Id {
     fn drop(&mut self) {
-        if let Err(error) = self.state().ucma.ask(Command::DestroyId { id: self.handle }) {
+        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if state.ucma.is_inherited() {
+            // The parent's queue pair stays in its groups.
+            std::mem::forget(std::mem::take(&mut state.groups));
+        } else if let Err(error) = state.ucma.ask(Command::DestroyId { id: self.handle }) {
             tracing::warn!("{error}");
         }
     }

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use ferroce_types::{Error, Result, bail, ensure, error};
 
 use super::ffi::*;
+use crate::sync::Birth;
 
 macro_rules! functions {
     (
@@ -118,6 +119,7 @@ pub struct Handle<T> {
     pointer: *mut T,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
     parents: Vec<Parent>,
+    birth: Birth,
 }
 
 // SAFETY: every call of libibverbs may be made from any thread, at any time.
@@ -140,7 +142,7 @@ impl<T> Handle<T> {
         if pointer.is_null() {
             return Err(Error::system(format_args!("cannot {what}"), io::Error::last_os_error()));
         }
-        Ok(Self { pointer, destroy, parents: parents.to_vec() })
+        Ok(Self { pointer, destroy, parents: parents.to_vec(), birth: Birth::now() })
     }
 
     #[inline]
@@ -155,7 +157,8 @@ impl<T> Handle<T> {
 
     fn release(&mut self) -> Result<()> {
         let pointer = std::mem::take(&mut self.pointer);
-        if pointer.is_null() {
+        // A forked child would destroy its parent's object.
+        if pointer.is_null() || self.birth.is_inherited() {
             return Ok(());
         }
         // SAFETY: the object is ours, its children are gone, and the pointer is now forgotten.

@@ -14,6 +14,8 @@ mod verbs;
 use std::sync::Arc;
 
 use ferroce_types::{Result, ensure};
+use rustix::process::Resource;
+use rustix::thread::CapabilitySet;
 
 pub use device::{Context, Device};
 pub use event::EventChannel;
@@ -46,4 +48,13 @@ impl Backend {
     pub fn create_event_channel(&self) -> Result<EventChannel> {
         Ok(EventChannel { ucma: Arc::new(Ucma::open()?), backend: *self })
     }
+}
+
+/// The bytes that the process may have registered at once, if they are limited.
+pub fn locked_memory_limit() -> Option<u64> {
+    let sets = rustix::thread::capabilities(None);
+    // In a user namespace the capability does not count.
+    let is_exempt = sets.is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+        && std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|it| it.contains("4294967295"));
+    rustix::process::getrlimit(Resource::Memlock).current.filter(|_| !is_exempt)
 }

@@ -111,6 +111,10 @@ impl QueuePair {
         Ok(convert::attributes_from_c(&found))
     }
 
+    pub fn set_faults(&self, _: ferroce_engine::Faults) -> Result<()> {
+        bail!(EOPNOTSUPP, "faults have no effect on the kernel back end: choose the software one");
+    }
+
     pub fn attach(&self, group: Gid, lid: u16) -> Result<()> {
         let attach = self.context.library.ibv_attach_mcast;
         // SAFETY: the queue pair is alive.

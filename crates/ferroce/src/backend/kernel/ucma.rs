@@ -1,8 +1,9 @@
 //! An open `/dev/infiniband/rdma_cm`: one event channel, and the commands on its ids.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
+use ferroce_host::descriptor::Descriptor;
 use ferroce_types::cm::PortSpace;
 use ferroce_types::{Errno, Error, QpType, Result, ensure, error};
 use ferroce_wire::ucma::{self, AddressReply, Command, Query};
@@ -11,12 +12,13 @@ use rustix::fs::{Mode, OFlags};
 const DEVICE: &str = "/dev/infiniband/rdma_cm";
 const VERSION: &str = "/sys/class/misc/rdma_cm/abi_version";
 
-pub struct Ucma(OwnedFd);
+pub struct Ucma(Descriptor);
 
 impl Ucma {
     pub fn open() -> Result<Self> {
         let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK;
-        rustix::fs::open(DEVICE, flags, Mode::empty()).map(Self).map_err(|error| match error {
+        let opened = Descriptor::open(|| rustix::fs::open(DEVICE, flags, Mode::empty()));
+        opened.map(Self).map_err(|error| match error {
             rustix::io::Errno::NOENT => {
                 error!(ENODEV, "{DEVICE} is missing: load the kernel module rdma_ucm")
             }
@@ -41,6 +43,10 @@ impl Ucma {
         }
     }
 
+    pub fn is_inherited(&self) -> bool {
+        self.0.is_inherited()
+    }
+
     /// Runs a command that has no reply.
     pub fn tell(&self, command: Command<'_>) -> Result<()> {
         self.call(command, &mut [])
@@ -53,6 +59,7 @@ impl Ucma {
     }
 
     pub fn call(&self, command: Command<'_>, reply: &mut [u8]) -> Result<()> {
+        ensure!(!self.0.is_inherited(), EBADF, "{}", crate::sync::INHERITED);
         let (address, size) = (reply.as_mut_ptr().expose_provenance() as u64, reply.len() as u16);
         let bytes = command.emit(address, size).map_err(|error| error!(EINVAL, "{error}"))?;
         let name = command.code().1;

@@ -80,7 +80,11 @@ impl Domain {
         };
         handle.map(Region).map_err(|error| match error.errno() {
             Errno::ENOMEM => {
-                let advice = "it must fit the limit on locked memory (`ulimit -l`)";
+                let limit = super::locked_memory_limit().map(|it| format!(" of {} KiB", it >> 10));
+                let advice = format!(
+                    "the limit{} on locked memory is reached: raise `ulimit -l` or LimitMEMLOCK",
+                    limit.unwrap_or_default()
+                );
                 Error::new(Errno::ENOMEM, format!("cannot register {length} bytes: {advice}"))
             }
             _ => error,

@@ -4,14 +4,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ferroce_cm::Driving;
 use ferroce_engine::Engine;
 use ferroce_engine::cm::{self, EventDetail, IdOption};
 use ferroce_host::Host;
 use ferroce_host::instruments::failures;
 use ferroce_types::cm::{Address, PathRecord, PortSpace};
-use ferroce_types::{
-    Access, AsyncEventKind, Gid, QpAttributes, QpMask, QpState, QpType, Result, limits,
-};
+use ferroce_types::{AsyncEventKind, Gid, QpAttributes, QpMask, QpState, QpType, Result, limits};
 use ferroce_wire::ucma::Offer;
 
 use super::{Device, QueuePair, owner};
@@ -46,7 +45,7 @@ impl EventChannel {
             EventDetail::None => {}
             EventDetail::Connection(parameters) => {
                 report.connection = parameters;
-                report.ece = event.id.remote_ece().unwrap_or_default();
+                report.ece = event.ece;
             }
             EventDetail::Datagram(parameters) => report.datagram = Some(parameters),
             EventDetail::Multicast { token, parameters } => {
@@ -170,11 +169,8 @@ impl Id {
         self.id().qp_attributes(state)
     }
 
-    pub fn attach(&self, queue_pair: &QueuePair, access: Option<Access>) -> Result<()> {
-        match access {
-            Some(access) => self.id().adopt_queue_pair(&queue_pair.0, access),
-            None => self.id().bind_queue_pair(&queue_pair.0),
-        }
+    pub fn attach(&self, queue_pair: &QueuePair, driving: Driving) -> Result<()> {
+        self.id().adopt_queue_pair(&queue_pair.0, driving)
     }
 
     pub fn connect(&self, offer: Offer<'_>) -> Result<()> {

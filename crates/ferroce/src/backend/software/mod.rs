@@ -51,6 +51,10 @@ impl Device {
         self.1.guid()
     }
 
+    pub fn is_iwarp(&self) -> bool {
+        false
+    }
+
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.1, &other.1)
     }

@@ -184,6 +184,10 @@ impl QueuePair {
         self.0.query()
     }
 
+    pub fn set_faults(&self, faults: engine::Faults) -> Result<()> {
+        self.0.set_faults(faults)
+    }
+
     pub fn attach(&self, group: Gid, _lid: u16) -> Result<()> {
         self.0.attach(group)
     }

@@ -104,7 +104,8 @@ fn send_and_flush() {
     on_runtime(|ip| async move {
         for (options, flush) in both().into_iter().flat_map(|it| [(it.clone(), false), (it, true)])
         {
-            let (client, server) = pair(ip, &options).await?;
+            // Only a plain peer's program can hold a flush up.
+            let (client, server) = pair(ip, &options.plain(flush)).await?;
             let next = async || Result::<_>::Ok(server.receive().await?.unwrap().to_vec());
             at_every_await(async |cut| {
                 client.send(b"fills the buffer").await?;
@@ -134,7 +135,7 @@ fn send_and_flush() {
 #[test]
 fn operations_on_memory() {
     on_runtime(|ip| async move {
-        let options = both()[0].clone().queue_depth(2);
+        let options = both()[0].clone().queue_depth(2).plain(true);
         let ((client, server), memory) = (pair(ip, &options).await?, SharedMemory::new(8192)?);
         let rights = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
         let region = server.expose(&memory, rights)?;
@@ -189,7 +190,7 @@ fn operations_on_memory() {
 fn close() {
     on_runtime(|ip| async move {
         at_every_await(async |cut| {
-            let (client, server) = pair(ip, &both()[0]).await?;
+            let (client, server) = pair(ip, &both()[0].clone().plain(true)).await?;
             client.send(b"one").await?;
             client.send(b"two").await?;
             let drain = async {

@@ -8,7 +8,7 @@ use ferroce::cm::PortSpace;
 use ferroce::{Access, Backend, BackendKind, Connection, ErrorKind, Listener, Options};
 use ferroce::{RemoteMemory, Result, SharedMemory};
 
-use super::{fails, on_device, pair, pattern, plain_pair};
+use super::{fails, has_atomics, on_device, pair, pattern, plain_pair};
 use crate::allocation;
 
 #[test]
@@ -118,6 +118,10 @@ fn a_peer_reads_writes_and_runs_atomics_with_no_call_here() {
         memory.write(8, &pattern(2, 100_000))?;
         assert_eq!(client.read(remote.slice(8..)?, buffer)?[..], pattern(2, 100_000));
 
+        if !has_atomics(&client) {
+            fails(client.fetch_add(remote, 2), ErrorKind::Unsupported, "no atomic");
+            return Ok(());
+        }
         memory.words()[0].store(40, SeqCst);
         assert_eq!(client.fetch_add(remote, 2)?, 40);
         assert_eq!(client.compare_swap(remote, 41, 0)?, 42);
@@ -174,7 +178,8 @@ fn each_port_space_has_its_own_ports() {
 #[test]
 fn no_operation_allocates() {
     on_device(|ip| {
-        let ((client, server), memory) = (plain_pair(ip)?, SharedMemory::new(4096)?);
+        let whole = Options::new().max_message(4096).registered_memory(usize::MAX);
+        let ((client, server), memory) = (pair(ip, &whole, &whole)?, SharedMemory::new(4096)?);
         let region = server.expose(&memory, Access::REMOTE_READ | Access::REMOTE_ATOMIC)?;
         let mut buffer = client.create_buffer(4096)?;
         let mut counts = [0; 4];
@@ -185,7 +190,9 @@ fn no_operation_allocates() {
                 server.send(&server.receive()?.unwrap())?;
                 drop(client.receive()?);
                 buffer = client.read(region.remote(), buffer)?;
-                client.fetch_add(region.remote(), 1)?;
+                if has_atomics(&client) {
+                    client.fetch_add(region.remote(), 1)?;
+                }
             }
             *count = allocation::so_far() - before;
         }

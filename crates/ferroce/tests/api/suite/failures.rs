@@ -68,21 +68,20 @@ fn a_client_that_gave_up_does_not_stop_the_server() {
 #[test]
 fn a_timeout_leaves_the_connection_usable() {
     on_device(|ip| {
-        let shallow = Options::new().queue_depth(1);
+        let shallow = Options::new().queue_depth(1).registered_memory(usize::MAX);
         let (client, server) = pair(ip, &shallow, &shallow)?;
         for timeout in [Duration::ZERO, MOMENT] {
             server.set_receive_timeout(Some(timeout));
             fails(server.receive(), ErrorKind::TimedOut, "a message");
         }
         client.send(b"fills the buffer")?;
-        client.send(b"waits for it")?;
+        client.send(b"and the other")?;
         client.set_send_timeout(Some(MOMENT));
         fails(client.send(b"never sent"), ErrorKind::TimedOut, "the peer");
-        fails(client.flush(), ErrorKind::TimedOut, "the peer");
 
         server.set_receive_timeout(PATIENCE);
         assert_eq!(&server.receive()?.unwrap()[..], b"fills the buffer");
-        assert_eq!(&server.receive()?.unwrap()[..], b"waits for it");
+        assert_eq!(&server.receive()?.unwrap()[..], b"and the other");
         client.close()?;
         assert!(server.receive()?.is_none());
         Ok(())
@@ -90,10 +89,10 @@ fn a_timeout_leaves_the_connection_usable() {
 }
 
 #[test]
-fn closing_gives_up_on_a_peer_that_takes_nothing() {
+fn closing_gives_up_on_a_plain_peer_that_takes_nothing() {
     on_device(|ip| {
-        let (client, _server) =
-            pair(ip, &Options::new().linger(MOMENT), &Options::new().queue_depth(1))?;
+        let shallow = Options::new().queue_depth(1).registered_memory(usize::MAX);
+        let (client, _server) = pair(ip, &Options::new().linger(MOMENT).plain(true), &shallow)?;
         client.send(b"one")?;
         client.send(b"two")?;
         fails(client.close(), ErrorKind::TimedOut, "the peer");
@@ -102,10 +101,25 @@ fn closing_gives_up_on_a_peer_that_takes_nothing() {
 }
 
 #[test]
-fn a_message_that_is_too_large_for_either_end() {
+fn a_message_that_is_too_large_for_a_ferroce_peer_fails_alone() {
     on_device(|ip| {
-        let (client, server) =
-            pair(ip, &Options::new().max_message(1000), &Options::new().max_message(100))?;
+        let (large, small) = (Options::new().max_message(1000), Options::new().max_message(100));
+        let (reversed, ends) = (pair(ip, &small, &large)?, pair(ip, &large, &small)?);
+        for (sender, receiver) in [(reversed.1, reversed.0), ends] {
+            assert_eq!((sender.max_message(), receiver.max_message()), (100, 100));
+            fails(sender.send(&[0; 101]), ErrorKind::MessageTooLarge, "max_message at the peer");
+            sender.send(&[1; 100])?;
+            assert_eq!(receiver.receive()?.unwrap()[..], [1; 100]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_message_that_is_too_large_for_a_plain_peer_ends_the_connection() {
+    on_device(|ip| {
+        let large = Options::new().max_message(1000).plain(true);
+        let (client, server) = pair(ip, &large, &Options::new().max_message(100))?;
         fails(client.send(&[0; 1001]), ErrorKind::MessageTooLarge, "raise Options::max_message");
         client.send(&[1; 100])?;
         client.send(&[2; 101])?;
@@ -131,7 +145,13 @@ fn memory_that_the_peer_does_not_offer() {
                 ErrorKind::MessageTooLarge,
                 "64",
             );
-            fails(client.fetch_add(remote.slice(1..)?, 1), ErrorKind::InvalidInput, "8 divides");
+            if super::has_atomics(&client) {
+                fails(
+                    client.fetch_add(remote.slice(1..)?, 1),
+                    ErrorKind::InvalidInput,
+                    "8 divides",
+                );
+            }
             fails(
                 client.write(remote, server.create_buffer(8)?),
                 ErrorKind::InvalidInput,
@@ -140,10 +160,16 @@ fn memory_that_the_peer_does_not_offer() {
 
             let mut buffer = client.create_buffer(64)?;
             buffer.fill(1);
-            let error = fails(client.write(remote, buffer), ErrorKind::RemoteAccess, "rights");
-            assert_eq!(error.completion_status(), Some(CompletionStatus::RemoteAccess));
-            fails(client.send(b"later"), ErrorKind::RemoteAccess, "rights");
-            assert!(server.receive()?.is_none());
+            let written = client.write(remote, buffer);
+            if client.domain().context().device().is_iwarp() {
+                // There a WRITE ends once TCP has it, and the peer then ends the connection.
+                assert!(client.closed().is_err());
+            } else {
+                let error = fails(written, ErrorKind::RemoteAccess, "rights");
+                assert_eq!(error.completion_status(), Some(CompletionStatus::RemoteAccess));
+                fails(client.send(b"later"), ErrorKind::RemoteAccess, "rights");
+            }
+            fails(server.receive(), ErrorKind::Disconnected, "without closing");
         }
         let mut bytes = [1; 64];
         memory.read(0, &mut bytes)?;

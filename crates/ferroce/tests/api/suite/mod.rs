@@ -1,14 +1,16 @@
 //! The suite that passes unchanged on both back ends.
 //!
 //! Each test runs on a host of its own, and so on the software device. In the guest, the variable
-//! [`ADDRESS`] names the address of Soft-RoCE's device instead.
+//! [`ADDRESS`] names the address of Soft-RoCE's or software iWARP's device instead.
 
 mod asynchronous;
 mod cancellation;
 mod connections;
 mod datagrams;
+mod endings;
 mod failures;
 mod ids;
+mod requests;
 mod verbs;
 
 use std::fmt::Debug;
@@ -50,7 +52,7 @@ fn on_runtime<F: Future<Output = Result<()>>>(test: impl FnOnce(IpAddr) -> F + S
 }
 
 /// A client and a server.
-fn pair(ip: IpAddr, client: &Options, server: &Options) -> Result<(Connection, Connection)> {
+pub fn pair(ip: IpAddr, client: &Options, server: &Options) -> Result<(Connection, Connection)> {
     let listener = Listener::bind_with((ip, 0), server)?;
     listener.set_accept_timeout(PATIENCE);
     let ends = std::thread::scope(|scope| {
@@ -67,17 +69,28 @@ fn pair(ip: IpAddr, client: &Options, server: &Options) -> Result<(Connection, C
     Ok(ends.into())
 }
 
-fn plain_pair(ip: IpAddr) -> Result<(Connection, Connection)> {
+pub fn plain_pair(ip: IpAddr) -> Result<(Connection, Connection)> {
     pair(ip, &Options::new(), &Options::new())
 }
 
-fn pattern(seed: usize, length: usize) -> Vec<u8> {
+/// A client's and a server's options: the defaults, and then each end lean in turn.
+fn kinds() -> [(Options, Options); 3] {
+    let (usual, lean) = (Options::new, || Options::new().registered_memory(0));
+    [(usual(), usual()), (lean(), usual()), (usual(), lean())]
+}
+
+/// Software iWARP has none.
+fn has_atomics(connection: &Connection) -> bool {
+    connection.domain().context().attributes().has_atomics
+}
+
+pub fn pattern(seed: usize, length: usize) -> Vec<u8> {
     (0..length).map(|index| ((index * 7 + seed) % 251) as u8).collect()
 }
 
 /// Requires an error of this kind, whose text holds `words`.
 #[track_caller]
-fn fails<T: Debug>(
+pub fn fails<T: Debug>(
     outcome: Result<T, impl Into<Error> + Debug>,
     kind: ErrorKind,
     words: &str,

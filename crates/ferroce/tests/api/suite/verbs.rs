@@ -181,6 +181,30 @@ fn a_refused_request_gives_its_buffer_back() {
 }
 
 #[test]
+fn a_request_whose_completion_might_not_fit_is_refused() {
+    on_device(|ip| {
+        let domain = domain(ip)?;
+        let mut queue = domain.context().create_completion_queue(3)?;
+        let create =
+            || domain.create_queue_pair(&QpOptions::new(QpType::Rc, &queue).send_requests(32));
+        let (reader, owner, room) = (create()?, create()?, queue.capacity());
+        connect(ip, &reader, &owner)?;
+        let region = domain.register(&SharedMemory::new(8)?, Access::REMOTE_READ)?;
+        let pool = domain.create_pool(32, 8)?;
+        for count in 0..32 {
+            match reader.post_send(SendRequest::read(pool.take()?, region.remote())) {
+                posted if count < room => posted?,
+                refused => _ = fails(refused, ErrorKind::QueueFull, "completion queue has room"),
+            }
+        }
+        (0..room).try_for_each(|_| success(&mut queue).map(drop))?;
+        assert_eq!(pool.available(), 32);
+        reader.post_send(SendRequest::read(pool.take()?, region.remote()))?;
+        success(&mut queue).map(drop)
+    });
+}
+
+#[test]
 fn completions_of_a_queue_pair_that_was_reset_are_discarded() {
     on_device(|ip| {
         let [(sender, mut sent), (receiver, received)] = linked(ip, QpType::Rc)?;
