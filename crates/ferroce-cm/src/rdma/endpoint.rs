@@ -2,10 +2,12 @@
 
 use std::net::SocketAddr;
 
+use ferroce_subnet::same_partition;
 use ferroce_types::cm::{PathRecord, PortSpace};
-use ferroce_types::{Mtu, QpType, Result, ensure, error};
+use ferroce_types::{Mtu, Port, QpType, Result, Route, ensure, error};
 use ferroce_wire::private_data::service_id;
 
+use super::address::{device_with, interface_with};
 use super::infiniband::IbEnds;
 use super::ports::Lease;
 use super::{Id, Membership};
@@ -134,5 +136,42 @@ impl Endpoint {
             Some(IbEnds { native: true, destination: Some(peer), .. }) => Ok(peer.service_id),
             _ => Ok(service_id(self.space, self.ends()?.1.port())),
         }
+    }
+
+    pub(super) fn listens_at(&self, address: SocketAddr) -> bool {
+        let Some(lease) = &self.lease else { return false };
+        let own = lease.binding.address;
+        if own.ip().is_unspecified() {
+            !lease.binding.family_only || own.is_ipv4() == address.is_ipv4()
+        } else {
+            own == address
+        }
+    }
+
+    /// The interface of the device that the id uses on `route`.
+    pub(super) fn device_for(&self, environment: &dyn Environment, route: &Route) -> Result<u32> {
+        if let Some(interface) = self.interface {
+            return Ok(interface);
+        }
+        let interface = interface_with(environment, route.source, route.interface);
+        let interface = interface.unwrap_or(route.interface);
+        device_with(environment, interface, route.source, self.space).map(|_| interface)
+    }
+
+    pub(super) fn is_native(&self) -> bool {
+        self.ib.as_ref().is_some_and(|ends| ends.native)
+    }
+
+    /// The index of the id's P_Key on its port. A RoCE port has only one.
+    pub(super) fn pkey_index(&self, port: &Port) -> Result<u16> {
+        let Some(pkey) = self.ib.as_ref().map(|ends| ends.source.pkey) else { return Ok(0) };
+        let index = port.pkeys.iter().position(|own| same_partition(*own, pkey));
+        Ok(index.ok_or_else(|| error!(ENOENT, "the id's port lacks P_Key {pkey:#06x}"))? as u16)
+    }
+
+    /// Its interface and InfiniBand addresses.
+    pub(super) fn on_subnet(&self) -> Result<(u32, IbEnds)> {
+        let found = self.interface.zip(self.ib.as_deref().copied());
+        found.ok_or_else(|| error!(EINVAL, "the id has no InfiniBand port"))
     }
 }

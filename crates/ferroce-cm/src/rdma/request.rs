@@ -304,15 +304,3 @@ impl Manager {
 fn mismatch(error: Error) -> Refusal {
     Refusal::mismatch(error.cause())
 }
-
-impl Endpoint {
-    fn listens_at(&self, address: SocketAddr) -> bool {
-        let Some(lease) = &self.lease else { return false };
-        let own = lease.binding.address;
-        if own.ip().is_unspecified() {
-            !lease.binding.family_only || own.is_ipv4() == address.is_ipv4()
-        } else {
-            own == address
-        }
-    }
-}

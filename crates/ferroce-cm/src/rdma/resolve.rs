@@ -10,8 +10,7 @@ use ferroce_types::cm::{Address, EventKind, PathRecord};
 use ferroce_types::{Error, Mtu, Result, Route, ensure};
 
 use super::address::{
-    DEFAULT_PKEY, device_with, gid_of, interface_with, ip_address, loopback_like, scope_of, scoped,
-    wildcard_like,
+    DEFAULT_PKEY, gid_of, ip_address, loopback_like, scope_of, scoped, wildcard_like,
 };
 use super::endpoint::{Endpoint, State};
 use super::{Id, Manager};
@@ -148,18 +147,6 @@ impl Manager {
             }
             Err(error) => self.emit(failure(id, EventKind::RouteError, &error)),
         }
-    }
-}
-
-impl Endpoint {
-    /// The interface of the device that the id uses on `route`.
-    fn device_for(&self, environment: &dyn Environment, route: &Route) -> Result<u32> {
-        if let Some(interface) = self.interface {
-            return Ok(interface);
-        }
-        let interface = interface_with(environment, route.source, route.interface);
-        let interface = interface.unwrap_or(route.interface);
-        device_with(environment, interface, route.source, self.space).map(|_| interface)
     }
 }
 

@@ -8,7 +8,7 @@ use ferroce_types::{AddressVector, Error, Gid, GlobalRoute, Result, error, limit
 use ferroce_wire::MULTICAST_QP;
 use ferroce_wire::mad::sa::{Member, Record, SaMethod};
 
-use super::{GROUP_TIMEOUT, Purpose, Sequel};
+use super::{GROUP_TIMEOUT, Purpose, Waiter};
 use crate::rdma::resolve::failure;
 use crate::rdma::{Id, Manager, Membership};
 use crate::sa::Question;
@@ -55,7 +55,7 @@ impl Manager {
             Address::Ib(group) => group.gid,
         };
         endpoint.groups.push(membership);
-        self.find_broadcast(environment, id, Sequel::Join(id, membership.token));
+        self.find_broadcast(environment, id, Waiter::Join(id, membership.token));
         Ok(())
     }
 

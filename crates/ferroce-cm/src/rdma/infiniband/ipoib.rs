@@ -7,7 +7,7 @@ use ferroce_types::cm::{EventKind, PortSpace};
 use ferroce_types::{Result, bail, ensure, error};
 use ferroce_wire::mad::sa::{Member, Record, SaMethod};
 
-use super::{GROUP_TIMEOUT, IbEnds, Purpose, Sequel, port_address};
+use super::{GROUP_TIMEOUT, IbEnds, Purpose, Waiter, port_address};
 use crate::rdma::address::gid_of;
 use crate::rdma::endpoint::{Endpoint, State};
 use crate::rdma::resolve::failure;
@@ -105,7 +105,7 @@ impl Manager {
             return self.end_address_query(id, Ok(()));
         }
         endpoint.state = State::Asking;
-        self.find_broadcast(environment, id, Sequel::ResolveAddress(id));
+        self.find_broadcast(environment, id, Waiter::ResolveAddress(id));
     }
 
     fn end_address_query(&mut self, id: Id, outcome: Result<()>) {
@@ -139,7 +139,7 @@ impl Manager {
             return Ok(());
         }
         let (interface, IbEnds { source, .. }) = endpoint.on_subnet()?;
-        self.find_broadcast(environment, id, Sequel::Nothing);
+        self.find_broadcast(environment, id, Waiter::Nothing);
         let Some(group) = self.administration.broadcasts.get(&(interface, source.pkey)) else {
             let group = mgid::broadcast(source.pkey);
             bail!(EADDRNOTAVAIL, "the subnet administrator has not given the Q_Key of {group}");
@@ -153,7 +153,7 @@ impl Manager {
         &mut self,
         environment: &mut dyn Environment,
         id: Id,
-        then: Sequel,
+        then: Waiter,
     ) {
         let (interface, pkey) = match self.endpoints.any(id).and_then(Endpoint::on_subnet) {
             Ok((interface, ends)) => (interface, ends.source.pkey),
@@ -175,19 +175,19 @@ impl Manager {
     pub(super) fn follow_broadcast(
         &mut self,
         environment: &mut dyn Environment,
-        then: Sequel,
+        then: Waiter,
         group: Result<Member>,
     ) {
         let group =
             group.map_err(|why| error!(EADDRNOTAVAIL, "no broadcast group: {}", why.cause()));
         match then {
-            Sequel::Nothing => _ = group.inspect_err(|error| tracing::warn!("{error}")),
-            Sequel::ResolveAddress(id) => {
+            Waiter::Nothing => _ = group.inspect_err(|error| tracing::warn!("{error}")),
+            Waiter::ResolveAddress(id) => {
                 let Ok(endpoint) = self.endpoints.live(id) else { return };
                 let outcome = group.map(|group| _ = endpoint.qkey_beside(environment, &group));
                 self.end_address_query(id, outcome);
             }
-            Sequel::Join(id, token) => {
+            Waiter::Join(id, token) => {
                 let asked = group.and_then(|group| self.ask_to_join(environment, id, token, group));
                 if let Err(error) = asked {
                     self.fail_join(id, token, &error);

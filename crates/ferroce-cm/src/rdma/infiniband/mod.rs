@@ -10,14 +10,12 @@ mod paths;
 
 use std::time::Duration;
 
-use ferroce_subnet::same_partition;
 use ferroce_types::cm::IbAddress;
-use ferroce_types::{Gid, Port, Result, error};
+use ferroce_types::{Gid, Result, error};
 use ferroce_wire::mad::sa::{Member, Record};
 use rustc_hash::FxHashMap;
 
 pub(super) use self::ipoib::{check_partition, check_request};
-use super::endpoint::Endpoint;
 use super::{Id, Manager};
 use crate::{Environment, sa};
 
@@ -47,14 +45,14 @@ pub(super) struct Administration {
 pub(super) enum Purpose {
     PrimaryPath(Id, Duration),
     AlternatePath(Id),
-    Broadcast { interface: u32, pkey: u16, then: Sequel },
+    Broadcast { interface: u32, pkey: u16, then: Waiter },
     Join { id: Id, token: u64, interface: u32 },
     Leave,
 }
 
 /// What waits for a broadcast group's record.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Sequel {
+pub(super) enum Waiter {
     Nothing,
     ResolveAddress(Id),
     Join(Id, u64),
@@ -93,25 +91,6 @@ impl Manager {
                 Purpose::Leave => _ = answer.inspect_err(|error| tracing::warn!("{error}")),
             }
         }
-    }
-}
-
-impl Endpoint {
-    pub(super) fn is_native(&self) -> bool {
-        self.ib.as_ref().is_some_and(|ends| ends.native)
-    }
-
-    /// The index of the id's P_Key on its port. A RoCE port has only one.
-    pub(super) fn pkey_index(&self, port: &Port) -> Result<u16> {
-        let Some(pkey) = self.ib.as_ref().map(|ends| ends.source.pkey) else { return Ok(0) };
-        let index = port.pkeys.iter().position(|own| same_partition(*own, pkey));
-        Ok(index.ok_or_else(|| error!(ENOENT, "the id's port lacks P_Key {pkey:#06x}"))? as u16)
-    }
-
-    /// Its interface and InfiniBand addresses.
-    fn on_subnet(&self) -> Result<(u32, IbEnds)> {
-        let found = self.interface.zip(self.ib.as_deref().copied());
-        found.ok_or_else(|| error!(EINVAL, "the id has no InfiniBand port"))
     }
 }
 
