@@ -1,7 +1,8 @@
 //! The flags for capture, faults and strict checks. Each stands for a variable of the library's.
 
-use std::ffi::OsString;
-use std::path::{self, PathBuf};
+use std::ffi::{OsStr, OsString};
+use std::path::{self, Path, PathBuf};
+use std::process::ExitCode;
 
 use ferroce_host::instruments::capture::Capture;
 use ferroce_host::instruments::settings::{self, Parsed, Settings};
@@ -72,4 +73,17 @@ impl Instruments {
         }
         Ok(variables)
     }
+}
+
+/// Mends what a killed writer left. Returns whether all was recorded, and says so if not.
+pub fn finish_capture(file: &OsStr) -> bool {
+    // The program may have moved it, and it must not be made anew.
+    let file = Path::new(file);
+    !file.exists() || Capture::open(file).inspect_err(|error| eprintln!("ferroce: {error}")).is_ok()
+}
+
+/// The status of a command that sent packets itself, which it may have had to record.
+pub fn after_recording(status: ExitCode) -> ExitCode {
+    let file = std::env::var_os(settings::CAPTURE).filter(|_| status == ExitCode::SUCCESS);
+    if file.is_none_or(|file| finish_capture(&file)) { status } else { ExitCode::FAILURE }
 }

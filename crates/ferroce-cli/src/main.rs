@@ -72,8 +72,8 @@ fn main() -> ExitCode {
     }
     match command {
         Command::Run(run) => run.execute(),
-        Command::Ping(ping) => ping.execute(),
-        Command::Perf(perf) => perf.execute(),
+        Command::Ping(ping) => instruments::after_recording(ping.execute()),
+        Command::Perf(perf) => instruments::after_recording(perf.execute()),
         Command::Doctor(doctor) => doctor.execute(),
         Command::Completions(completions) => completions.execute(Arguments::command()),
         Command::Man => manual::print_page(Arguments::command()),

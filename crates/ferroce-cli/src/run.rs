@@ -3,13 +3,11 @@
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Command, ExitCode, ExitStatus};
+use std::process::{Command, ExitCode};
 
-use ferroce_host::instruments::capture::Capture;
 use ferroce_host::instruments::settings;
 
-use crate::instruments::Instruments;
+use crate::instruments::{Instruments, finish_capture};
 use crate::{child, library};
 
 // The statuses of env(1) and of shells.
@@ -48,7 +46,10 @@ impl Run {
         let error = match capture {
             None => command.exec(),
             Some((_, file)) => match child::supervise(&mut command) {
-                Ok(status) => return finish_capture(file.as_ref(), status),
+                Ok(status) if !finish_capture(&file) && status.success() => {
+                    return OWN_FAILURE.into();
+                }
+                Ok(status) => return child::end_as(status),
                 Err(error) => error,
             },
         };
@@ -59,18 +60,4 @@ impl Run {
         eprintln!("ferroce: {}: {error}", program.display());
         NOT_EXECUTABLE.into()
     }
-}
-
-/// Mends what a killed writer left, and fails a run that succeeded but could not record.
-fn finish_capture(file: &Path, status: ExitStatus) -> ExitCode {
-    // The program may have moved it, and it must not be made anew.
-    if file.exists()
-        && let Err(error) = Capture::open(file)
-    {
-        eprintln!("ferroce: {error}");
-        if status.success() {
-            return OWN_FAILURE.into();
-        }
-    }
-    child::end_as(status)
 }

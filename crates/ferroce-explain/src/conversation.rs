@@ -63,6 +63,8 @@ pub struct Conversation {
     /// The requests of each side.
     pub streams: [Stream; 2],
     service: Option<Service>,
+    /// Whether each side has sent anything.
+    was_heard: [bool; 2],
     congestion: Congestion,
     ladder: Ladder,
 }
@@ -78,13 +80,14 @@ impl Conversation {
             handshake: Handshake::default(),
             streams: Default::default(),
             service: None,
+            was_heard: [false; 2],
             congestion: Congestion { pauses: [at.pauses; 2], ..Congestion::default() },
             ladder: Ladder::default(),
         }
     }
 
     pub fn add_management(&mut self, packet: &Packet, from: Side, management: &Management) {
-        self.note_congestion(packet);
+        self.hear(packet, from);
         let message = &management.mad.message;
         let details = self.handshake.add(packet.at, from, management, &mut self.ends);
         let psn = match message {
@@ -99,7 +102,7 @@ impl Conversation {
     }
 
     pub fn add_packet(&mut self, packet: &Packet, from: Side) {
-        self.note_congestion(packet);
+        self.hear(packet, from);
         let header = &packet.header;
         self.ends[from.other() as usize].qp = Some(header.destination_qp);
         if header.operation == Operation::CongestionNotification {
@@ -120,7 +123,8 @@ impl Conversation {
         self.ladder.add_packet(packet, from, repeated);
     }
 
-    fn note_congestion(&mut self, packet: &Packet) {
+    fn hear(&mut self, packet: &Packet, from: Side) {
+        self.was_heard[from as usize] = true;
         self.congestion.marks += u64::from(packet.marked);
         self.congestion.pauses[1] = packet.at.pauses;
     }
@@ -142,6 +146,12 @@ impl Conversation {
         write!(out, "{left} -> {right}\n{}", self.ladder)?;
         if let missing @ 1.. = self.streams.iter().map(Stream::missing).sum() {
             writeln!(out, "note: the capture lacks {} of its requests", count(missing, "packet"))?;
+        }
+        if let Some(silent) = self.was_heard.iter().position(|it| !it)
+            && self.unanswered(end, true).next().is_some()
+        {
+            let address = self.ends[silent].address;
+            writeln!(out, "note: nothing came from {address}, or the capture sees only one way")?;
         }
         self.unanswered(end, false).try_for_each(|text| writeln!(out, "note: {text}"))?;
         writeln!(out, "verdict: {}\n", self.verdict(end))

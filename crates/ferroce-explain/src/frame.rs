@@ -138,8 +138,15 @@ impl Peeler {
             ETHERNET => Step::Next(Layer::Ethernet, bytes),
             RAW | IPV4 | IPV6 => Step::Next(Layer::Ip, bytes),
             NULL | LOOP => Step::Next(Layer::Ip, bytes.get(4..)?),
-            LINUX_SLL => self.typed_header(bytes, 14, 16)?,
-            LINUX_SLL2 => self.typed_header(bytes, 0, 20)?,
+            // What follows a short link address may be anything.
+            LINUX_SLL => {
+                self.point.write(bytes.get(..6 + usize::from(number(bytes, 4)?.min(8)))?);
+                Step::Next(Layer::Typed(number(bytes, 14)?), &bytes[16..])
+            }
+            LINUX_SLL2 => {
+                self.point.write(bytes.get(..12 + usize::from(*bytes.get(11)?.min(&8)))?);
+                Step::Next(Layer::Typed(number(bytes, 0)?), bytes.get(20..)?)
+            }
             ERF => Step::Next(Layer::Erf, bytes),
             INFINIBAND => Step::Next(Layer::InfiniBand, bytes),
             _ => Step::Found(Content::UnknownLink),

@@ -37,6 +37,7 @@ fn a_request_that_is_never_answered_is_named() {
     let told = |frames: Vec<Vec<u8>>| story(&paced(frames));
     let unanswered = "unanswered: the SEND with PSN 6 had no answer when the capture ended";
     assert_verdict(&told(vec![send(6)]), unanswered);
+    assert!(told(vec![send(5), send(6)]).contains("note: nothing came from 198.18.0.2"));
     assert_verdict(&told(vec![send(5), ack(5), send(6), send(6)]), unanswered);
     assert_verdict(&told(vec![send(6); 3]), "failed: the peer stopped answering: 2 packets");
     let unheard = (0..8).flat_map(|_| [send(6), ack(6)]);
@@ -57,6 +58,14 @@ fn a_request_that_is_never_answered_is_named() {
     read.truncate(8);
     read.push((read[7].0 + 1000 * MILLISECOND, vec![0; 60]));
     assert_verdict(&story(&read), "unanswered: the READ");
+}
+
+#[test]
+fn the_padding_of_a_cooked_header_does_not_make_a_retransmission_a_copy() {
+    let frame = send(6);
+    let cooked = |junk| [&[0, 4, 0, 1, 0, 6], &frame[6..12], &[junk; 2], &frame[12..]].concat();
+    let text = explain(&assemble(113, &paced([1, 2, 3].map(cooked)), usize::MAX)).0;
+    assert_verdict(&text, "failed: the peer stopped answering");
 }
 
 #[test]

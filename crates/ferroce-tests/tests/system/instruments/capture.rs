@@ -165,13 +165,15 @@ fn a_run_that_could_not_record_says_so_and_fails() {
     let host = Host::loopback_only();
     let script = format!(
         "mkdir small && mount -t tmpfs -o size=64k none small || exit
-         {0} run --capture small/out.pcapng -- {0} ping --size 30000; echo status $?
-         cp small/out.pcapng . && chmod a+r out.pcapng",
+         {0} run --capture small/out.pcapng -- sh -c '{0} ping --size 30000; true'
+         echo status $?
+         cp small/out.pcapng . && chmod a+r out.pcapng && rm small/*
+         FERROCE_CAPTURE=small/own.pcapng {0} ping --size 30000; echo own $?",
         ferroce_binary()
     );
     let script = format!("cd {}; {script}", host.home().display());
     let output = host.root("unshare --mount sh -c").arg(script).succeeds();
-    assert!(output.stdout.contains("status 125"), "{output}");
+    assert!(output.stdout.contains("status 125") && output.stdout.contains("own 1"), "{output}");
     assert!(output.stderr.contains("could not record them: No space left"), "{output}");
     let story = read_whole(&host, "out.pcapng");
     assert!(story.stdout.contains("REQ") && story.stderr.contains("could not record"), "{story}");
