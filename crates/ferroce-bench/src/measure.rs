@@ -1,13 +1,17 @@
 //! Takes single samples, each on hosts of its own.
 
 use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
-use ferroce_tests::{Host, Job, Linux, compile_c, ferroce_binary};
+use ferroce_tests::{Host, Job, Linux, compile_c, ferroce_binary, repository};
 
 /// Where the two ends run, and on which RDMA stack.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Place {
     OneHost,
+    /// One host, where no process may read another's memory.
+    OneHostNoCma,
     /// Two namespaces, on a veth pair with this MTU.
     Link(u32),
     /// As `Link` with MTU 1500, where packets travel one by one and this percentage is lost each way.
@@ -25,7 +29,7 @@ impl Place {
     /// Calls `work` with the server's host and the client's.
     fn with_hosts<T>(self, work: impl FnOnce(&Host, &Host) -> T) -> T {
         match self {
-            Self::OneHost | Self::OneHostIb => {
+            Self::OneHost | Self::OneHostNoCma | Self::OneHostIb => {
                 let host = Host::new();
                 work(&host, &host)
             }
@@ -54,6 +58,7 @@ impl Place {
     fn job<'a>(self, host: &'a Host, line: &str) -> Job<'a> {
         match self {
             Self::GuestKernel => host.user(line),
+            Self::OneHostNoCma => host.ferroce(format!("run -- {} {line}", program("no_cma.c"))),
             Self::OneHostIb | Self::LinkIb(_) => {
                 host.ferroce(format!("run --link infiniband -- {line}"))
             }
@@ -135,10 +140,17 @@ pub fn rstream(options: &str) -> (f64, f64) {
     }
 }
 
-/// A column of `ucx_perftest`, over shared memory and cross-memory attach.
-pub fn ucx(test: &str, size: u32, iterations: u32, column: &str) -> f64 {
+/// In GB/s.
+pub fn ucx_bandwidth(place: Place, size: u32, iterations: u32) -> f64 {
+    ucx(place, "tag_bw", size, iterations, "overall_mr") * f64::from(size) / 1e9
+}
+
+/// A column of `ucx_perftest`, over shared memory and, where the place allows, cross-memory attach.
+pub fn ucx(place: Place, test: &str, size: u32, iterations: u32, column: &str) -> f64 {
     let host = Host::new();
-    let job = |line: &str| host.user(line).env("UCX_TLS", "posix,sysv,cma,self");
+    let transports =
+        if place == Place::OneHostNoCma { "posix,sysv,self" } else { "posix,sysv,cma,self" };
+    let job = |line: &str| host.user(line).env("UCX_TLS", transports);
     let listener = job("ucx_perftest").serve();
     let warm_up = iterations / 20;
     let line =
@@ -169,6 +181,46 @@ pub fn scale(arguments: &str, figure: &str) -> f64 {
     number(found.unwrap_or_else(|| panic!("no {figure} in:\n{printed}")))
 }
 
+/// What callgrind counts for each further piece of `work` of `c/scale`, the program's own included.
+pub fn instructions(work: &str) -> f64 {
+    const COUNT: u32 = 20_000;
+    let host = Host::new();
+    let total = |count| {
+        let line = format!("{} {} {work} {count}", program("scale"), host.ipv4());
+        let callgrind = "valgrind --tool=callgrind --callgrind-out-file=/dev/null";
+        let printed = host.rdma(format!("{callgrind} {line}")).succeeds().stderr;
+        let found = printed.lines().find_map(|line| Some(line.split_once("Collected :")?.1));
+        number(found.unwrap_or_else(|| panic!("no count in:\n{printed}")))
+    };
+    (total(2 * COUNT) - total(COUNT)) / f64::from(COUNT)
+}
+
+/// GETs a second that `valkey-benchmark` gets from a server, over RDMA or else over TCP.
+pub fn valkey(place: Place, clients: u32, requests: u32, over_rdma: bool) -> f64 {
+    static TREE: LazyLock<String> = LazyLock::new(|| {
+        let installer = Command::new(repository().join("scripts/install-valkey"))
+            .stderr(Stdio::inherit())
+            .output();
+        String::from_utf8(installer.unwrap().stdout).unwrap().trim().to_owned()
+    });
+    let printed = place.with_hosts(|server, client| {
+        let (tree, address) = (&*TREE, server.ipv4());
+        let job =
+            |host, line: String| if over_rdma { place.job(host, &line) } else { host.user(line) };
+        let (options, flag) = match over_rdma {
+            true => (format!("--port 0 --rdma-port 6379 --rdma-bind {address}"), "--rdma"),
+            false => (format!("--bind {address}"), ""),
+        };
+        let line = format!("{tree}/src/valkey-server --protected-mode no {options} --save");
+        let mut listener = job(server, line).arg("").spawn();
+        listener.wait_for_output("Ready to accept connections");
+        let load = format!("-h {address} -n {requests} -c {clients} -t get --csv");
+        job(client, format!("{tree}/src/valkey-benchmark {flag} {load}")).succeeds().stdout
+    });
+    let rate = printed.lines().find_map(|line| line.strip_prefix("\"GET\",\"")?.split('"').next());
+    number(rate.unwrap_or_else(|| panic!("no rate in:\n{printed}")))
+}
+
 /// In ms. The first start, which unpacks the library, is left out.
 pub fn start_up() -> f64 {
     const STARTS: u32 = 100;
@@ -195,7 +247,7 @@ fn number(text: &str) -> f64 {
 mod tests {
     #[test]
     fn the_c_programs_compile_cleanly() {
-        for source in ["limits.c", "scale"] {
+        for source in ["limits.c", "no_cma.c", "scale"] {
             assert!(std::fs::exists(super::program(source)).unwrap());
         }
     }

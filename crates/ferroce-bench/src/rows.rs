@@ -1,9 +1,12 @@
 //! The rows. To add one, give it a function that takes a sample in a second or two.
 
 use crate::echo;
-use crate::measure::Place::{Guest, GuestKernel, Link, LinkIb, Lossy, OneHost, OneHostIb};
+use crate::measure::Place::{
+    Guest, GuestKernel, Link, LinkIb, Lossy, OneHost, OneHostIb, OneHostNoCma,
+};
 use crate::measure::{
-    bandwidth, cmtime, latency, limit, message_rate, rping, rstream, scale, start_up, ucx,
+    bandwidth, cmtime, instructions, latency, limit, message_rate, rping, rstream, scale, start_up,
+    ucx, ucx_bandwidth, valkey,
 };
 use crate::row::{Row, Unit};
 
@@ -11,6 +14,7 @@ const MICROSECONDS: Unit = Unit::cost("µs");
 const KIB: Unit = Unit::cost("KiB");
 const MIB: Unit = Unit::cost("MiB");
 const DESCRIPTORS: Unit = Unit::cost("fds");
+const INSTRUCTIONS: Unit = Unit::cost("");
 const GIGABYTES_A_SECOND: Unit = Unit::rate("GB/s");
 const MILLIONS_A_SECOND: Unit = Unit::rate("M/s");
 const A_SECOND: Unit = Unit::rate("/s");
@@ -19,7 +23,7 @@ const LARGE: u32 = 1 << 20;
 const MEDIUM: u32 = 64 << 10;
 
 pub fn all() -> Vec<Row> {
-    [one_host(), two_hosts(), from_rust(), infiniband(), in_the_guest(), growth()]
+    [one_host(), transfers(), two_hosts(), from_rust(), infiniband(), in_the_guest(), growth()]
         .into_iter()
         .flatten()
         .collect()
@@ -27,19 +31,19 @@ pub fn all() -> Vec<Row> {
 
 #[rustfmt::skip]
 fn one_host() -> Vec<Row> {
-    let write = || bandwidth(OneHost, "write", LARGE, 5000);
-    let ucx_large = || ucx("tag_bw", LARGE, 5000, "overall_mr") * f64::from(LARGE) / 1e9;
     vec![
+        Row::new("host-valkey-1", "One host: valkey-benchmark, GET, 1 client", A_SECOND, || valkey(OneHost, 1, 30_000, true))
+            .beside("TCP", || valkey(OneHost, 1, 30_000, false)).goal(1.1),
+        Row::new("host-valkey-20", "One host: valkey-benchmark, GET, 20 clients", A_SECOND, || valkey(OneHost, 20, 100_000, true))
+            .beside("TCP", || valkey(OneHost, 20, 100_000, false)).goal(1.1),
+        Row::new("instructions-1", "Instructions for an 8 B SEND, its receive and both completions", INSTRUCTIONS, || instructions("send-1"))
+            .goal(1500.0),
+        Row::new("instructions-64", "The same, from 64 regions in turn", INSTRUCTIONS, || instructions("send-64"))
+            .goal(1500.0),
         Row::new("host-send-latency", "One host: ib_send_lat, 8 B", MICROSECONDS, || latency(OneHost, "send", 500_000))
-            .beside("UCX tag_lat", || ucx("tag_lat", 8, 500_000, "overall_lat")).goal(1.5),
+            .beside("UCX tag_lat", || ucx(OneHost, "tag_lat", 8, 500_000, "overall_lat")).goal(1.2),
         Row::new("host-send-rate", "One host: ib_send_bw, 8 B", MILLIONS_A_SECOND, || message_rate(OneHost, 3_000_000))
-            .beside("UCX tag_bw", || ucx("tag_bw", 8, 3_000_000, "overall_mr") / 1e6).goal(1.0),
-        Row::new("host-write-bandwidth", "One host: ib_write_bw, 1 MiB", GIGABYTES_A_SECOND, write)
-            .beside("UCX with CMA", ucx_large).goal(1.1),
-        Row::new("host-read-bandwidth", "One host: ib_read_bw, 1 MiB", GIGABYTES_A_SECOND, || bandwidth(OneHost, "read", LARGE, 5000))
-            .beside("UCX with CMA", ucx_large).goal(1.1),
-        Row::new("host-copy-limit", "One host: ib_write_bw, 1 MiB", GIGABYTES_A_SECOND, write)
-            .beside("process_vm_readv", || limit(OneHost, "cross_process_copy")).goal(0.7),
+            .beside("UCX tag_bw", || ucx(OneHost, "tag_bw", 8, 3_000_000, "overall_mr") / 1e6).goal(1.0),
         Row::new("host-write-latency", "One host: ib_write_lat, 8 B", MICROSECONDS, || latency(OneHost, "write", 20_000))
             .beside("a futex wake", || limit(OneHost, "futex_wake")).goal(1.5),
         Row::new("host-rping", "One host: verified rounds of rping, which sleeps on events", A_SECOND, || rping(OneHost, 5000)),
@@ -50,6 +54,38 @@ fn one_host() -> Vec<Row> {
         Row::new("host-rstream-bandwidth", "One host: rstream, 1 MiB", GIGABYTES_A_SECOND, || rstream("-S 1048576 -C 2000 -I 1").0)
             .beside("rstream on TCP", || rstream("-S 1048576 -C 2000 -I 1 -T s").0).goal(1.0),
     ]
+}
+
+/// WRITEs and READs of each size, beside UCX's messages.
+fn transfers() -> Vec<Row> {
+    macro_rules! rows {
+        ($($operation:literal, $label:literal, $size:expr, $count:expr;)*) => {vec![$(
+            Row::new(
+                concat!("copy-", $operation, "-", $label),
+                concat!("One host: ib_", $operation, "_bw, ", $label, "iB"),
+                GIGABYTES_A_SECOND,
+                || bandwidth(OneHost, $operation, $size, $count),
+            )
+            .beside("UCX with CMA", || ucx_bandwidth(OneHost, $size, $count))
+            .goal(1.0),
+            Row::new(
+                concat!("no-cma-", $operation, "-", $label),
+                concat!("One host, no process_vm_readv: ib_", $operation, "_bw, ", $label, "iB"),
+                GIGABYTES_A_SECOND,
+                || bandwidth(OneHostNoCma, $operation, $size, $count),
+            )
+            .beside("UCX without CMA", || ucx_bandwidth(OneHostNoCma, $size, $count))
+            .goal(1.0),
+        )*]};
+    }
+    rows! {
+        "write", "4K", 4 << 10, 500_000;
+        "read", "4K", 4 << 10, 500_000;
+        "write", "32K", 32 << 10, 80_000;
+        "read", "32K", 32 << 10, 80_000;
+        "write", "1M", LARGE, 3000;
+        "read", "1M", LARGE, 3000;
+    }
 }
 
 #[rustfmt::skip]

@@ -273,6 +273,31 @@ static void processes(void)
 	printf("millions %f\n", shared->total / 1e6);
 }
 
+/* COUNT 8-byte SENDs between two QPs of this process, each with its receive and both completions. */
+static void exchange(int region_count)
+{
+	struct ibv_mr *regions[region_count];
+	start_node(&node, 16, 2);
+	listen_on(&node, FIRST_PORT);
+	dial(&node, FIRST_PORT);
+	while (node.established < 2)
+		handle_event(&node);
+	for (int i = 0; i < region_count; i++)
+		MUST(regions[i] = ibv_reg_mr(node.domain, calloc(1, BUFFER), BUFFER, IBV_ACCESS_LOCAL_WRITE));
+	for (int i = 0; i < count; i++) {
+		struct ibv_wc done[2];
+		node.region = regions[i % region_count];
+		post_receive(&node, node.ids[1]);
+		post_send(&node, node.ids[0], IBV_WR_SEND, 8, true);
+		for (int found = 0; found < 2;)
+			found += ibv_poll_cq(node.cq, 2 - found, done + found);
+		MUST(done[0].status == IBV_WC_SUCCESS && done[1].status == IBV_WC_SUCCESS);
+	}
+}
+
+static void send_1(void) { exchange(1); }
+static void send_64(void) { exchange(64); }
+
 static const struct { const char *name; void (*run)(void); } kinds[] = {
 	{ "hold", hold },           /* COUNT simultaneous connections */
 	{ "churn", churn },         /* COUNT connect and disconnect cycles, after half as many to warm up */
@@ -281,6 +306,8 @@ static const struct { const char *name; void (*run)(void); } kinds[] = {
 	{ "mesh", mesh },           /* COUNT processes, all to all */
 	{ "threads", threads },     /* COUNT writers in one process */
 	{ "processes", processes }, /* the same writers, a process each */
+	{ "send-1", send_1 },       /* COUNT messages from one region, for counting instructions */
+	{ "send-64", send_64 },     /* the same from 64 regions in turn */
 };
 
 int main(int argument_count, char **arguments)
@@ -293,6 +320,6 @@ int main(int argument_count, char **arguments)
 		kinds[i].run();
 		return 0;
 	}
-	fprintf(stderr, "usage: scale ADDRESS hold|churn|idle|latency|mesh|threads|processes COUNT\n");
+	fprintf(stderr, "usage: scale ADDRESS hold|churn|idle|latency|mesh|threads|processes|send-1|send-64 COUNT\n");
 	return 2;
 }
