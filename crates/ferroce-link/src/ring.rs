@@ -102,14 +102,13 @@ impl<W: Words> Control<W> {
     #[inline]
     pub fn request_wake(&self, wake: Wake) {
         let word = self.shared.word(WAKE << self.side);
-        if word.load(Ordering::SeqCst) < wake as u64 {
-            word.fetch_max(wake as u64, Ordering::SeqCst);
-        }
+        word.fetch_max(wake as u64, Ordering::SeqCst);
         fence(Ordering::SeqCst);
     }
 
     pub fn cancel_wake(&self) {
         self.shared.word(WAKE << self.side).swap(Wake::Never as u64, Ordering::SeqCst);
+        fence(Ordering::SeqCst);
     }
 
     /// What the peer asks for. To be sure of it, fence first.

@@ -11,3 +11,4 @@ mod queues;
 mod recovery;
 mod seeds;
 mod transfers;
+mod waking;

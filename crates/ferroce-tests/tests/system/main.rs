@@ -11,6 +11,7 @@ mod harness;
 mod infiniband;
 mod instruments;
 mod network;
+mod one_host;
 mod packages;
 mod programs;
 mod rsockets;
