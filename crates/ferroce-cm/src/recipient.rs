@@ -35,9 +35,16 @@ pub enum Recipient {
     Anyone,
 }
 
-/// Tells whom a MAD that has arrived is for. Fails if it is malformed.
-pub fn recipient(mad: &[u8]) -> Result<Recipient> {
-    Ok(Recipient::of(&parse(mad)?.message))
+/// Tells whom a MAD that has arrived is for. For a REQ or REP it also gives the sender's
+/// communication ID and [mark](crate::RemotePeer::mark). Fails if it is malformed.
+pub fn recipient(mad: &[u8]) -> Result<(Recipient, Option<(u32, u32)>)> {
+    let message = &parse(mad)?.message;
+    let introduction = match message {
+        Message::Request(request) => Some((request.local_id, request.qkey)),
+        Message::Reply(reply) => Some((reply.local_id, reply.qkey)),
+        _ => None,
+    };
+    Ok((Recipient::of(message), introduction))
 }
 
 pub(crate) fn parse(mad: &[u8]) -> Result<CmMad> {

@@ -33,7 +33,6 @@ pub struct AddressHandle<P: Platform> {
     domain: Arc<ProtectionDomain<P>>,
     vector: AddressVector,
     destination: Destination,
-    outbound: Flow,
     most_bytes: usize,
     lifetime: Lifetime,
 }
@@ -48,9 +47,7 @@ impl<P: Platform> ProtectionDomain<P> {
         let context = self.context();
         let counted = context.address_handles.take(limits::ADDRESS_HANDLES, "address handles")?;
         let destination = self.engine().resolve(context.device(), vector)?;
-        let mut outbound = destination.flow;
         if destination.reach == Reach::OtherHost {
-            outbound = self.engine().outbound(&outbound);
             self.engine().platform().open_wire()?;
         }
         retained.keep();
@@ -59,7 +56,6 @@ impl<P: Platform> ProtectionDomain<P> {
             domain: Arc::clone(self),
             vector: *vector,
             destination,
-            outbound,
             most_bytes: context.device().port().active_mtu.bytes() as usize,
             lifetime: Lifetime::default(),
         }))
@@ -86,10 +82,12 @@ impl<P: Platform> AddressHandle<P> {
         Ok(())
     }
 
-    pub(crate) fn send(&self, header: &Header, payload: &[u8]) {
+    /// Returns false if the link is full. The queue pair is then resumed later.
+    pub(crate) fn send(&self, header: &Header, payload: &[u8]) -> bool {
         let engine = self.domain.engine();
         if payload.len() > self.most_bytes {
-            return engine.drops().count(DropCause::TooLong);
+            engine.drops().count(DropCause::TooLong);
+            return true;
         }
         let on_subnet = self.destination.reach == Reach::Group && engine.subnet().is_some();
         let group = self.vector.global.filter(|_| on_subnet);
@@ -97,9 +95,16 @@ impl<P: Platform> AddressHandle<P> {
         let header = tagged.as_ref().unwrap_or(header);
         let parcel =
             Parcel { header, flow: &self.destination.flow, payload, origin: Origin::Local };
+        let leaves_host = match self.destination.reach {
+            Reach::Group => engine.group_leads_off_host(parcel.flow),
+            reach => reach == Reach::OtherHost,
+        };
+        if leaves_host && !engine.send_on_wire(&parcel) {
+            return false;
+        }
         engine.record(&parcel);
         match self.destination.reach {
-            Reach::OtherHost => engine.send_on_wire(&parcel, &self.outbound),
+            Reach::OtherHost => {}
             Reach::Nowhere => engine.drops().count(DropCause::Unreachable),
             Reach::Group => engine.send_to_group(&parcel),
             Reach::ThisHost => match engine.block_link(block_of(header.destination_qp)) {
@@ -111,6 +116,7 @@ impl<P: Platform> AddressHandle<P> {
                 }
             },
         }
+        true
     }
 }
 

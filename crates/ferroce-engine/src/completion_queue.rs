@@ -135,13 +135,16 @@ impl<P: Platform> CompletionQueue<P> {
                 return Ok(0);
             }
         }
-        let queue = &mut self.entries.lock().queue;
+        let mut entries = self.entries.lock();
+        let queue = &mut entries.queue;
         let count = most.min(queue.len());
         for _ in 0..count {
             queue.front().map(&mut take);
             queue.pop_front();
         }
         self.occupied.store(!queue.is_empty(), Ordering::Release);
+        drop(entries);
+        self.engine.platform().before_completions();
         Ok(count)
     }
 

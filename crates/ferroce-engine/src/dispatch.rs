@@ -8,7 +8,7 @@ use ferroce_wire::{MANAGEMENT_QKEY, MANAGEMENT_QP, MULTICAST_QP, Service};
 
 use crate::blocks::{block_of, probe_number};
 use crate::queue_pair::Staged;
-use crate::{Arrival, DropCause, Engine, Inbox, Origin, Parcel, Platform, Poller, QueuePair};
+use crate::{Arrival, DropCause, Engine, Inbox, Link, Origin, Parcel, Platform, Poller, QueuePair};
 
 const MANAGEMENT_BYTES: usize = 256;
 const RECENT: usize = 64;
@@ -140,17 +140,19 @@ impl<P: Platform> Engine<P> {
                 self.deliver_to_group(&parcel);
                 return None;
             }
+            number if is_datagram && number == probe_number(block_of(number)) => {
+                self.handle_enquiry(&parcel);
+                return None;
+            }
             // Processes share the UDP port, so the kernel may have picked the wrong one.
             number if origin == Origin::Wire && !self.owns_block(block_of(number)) => {
-                if let Ok(Some(owner)) = self.block_link(block_of(number)) {
+                if let Ok(Some(owner)) = self.block_link(block_of(number))
+                    && !owner.is_stranger()
+                {
                     self.relay(&owner, &parcel);
                     return None;
                 }
                 DropCause::UnknownQueuePair
-            }
-            number if is_datagram && number == probe_number(block_of(number)) => {
-                self.cm.handle_probe(self, &parcel);
-                return None;
             }
             _ => DropCause::UnknownQueuePair,
         };

@@ -1,11 +1,10 @@
 //! The root of one process's state on one host.
 
-use std::net::IpAddr;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, RwLock, Weak};
 
 use ferroce_subnet::Subnet;
-use ferroce_transport::{Congestion, KeyTable};
+use ferroce_transport::KeyTable;
 use ferroce_types::{Result, ensure};
 use ferroce_wire::{Header, MANAGEMENT_QKEY, MANAGEMENT_QP, Service};
 use rustc_hash::FxHashMap;
@@ -15,6 +14,7 @@ use crate::completion_channel::WatchedChannels;
 use crate::devices::Devices;
 use crate::instruments::Instruments;
 use crate::multicast::Groups;
+use crate::remote::{Addressee, Remotes};
 use crate::timers::Timers;
 use crate::xrc::XrcDomains;
 use crate::{
@@ -37,7 +37,7 @@ pub struct Engine<P: Platform> {
     pub(crate) devices: RwLock<Devices>,
     pub(crate) instruments: Instruments<P>,
     pub(crate) contexts: Mutex<Vec<Weak<Context<P>>>>,
-    paths: Mutex<FxHashMap<IpAddr, Weak<Congestion>>>,
+    pub(crate) remotes: Remotes<P>,
     next_handle: AtomicU32,
     drops: Drops,
 }
@@ -59,7 +59,7 @@ impl<P: Platform> Engine<P> {
             devices: RwLock::default(),
             instruments: Instruments::default(),
             contexts: Mutex::default(),
-            paths: Mutex::default(),
+            remotes: Remotes::default(),
             next_handle: 1.into(),
             drops: Drops::default(),
         }
@@ -143,20 +143,20 @@ impl<P: Platform> Engine<P> {
         self.cm.shutdown(self);
     }
 
-    /// Sends a management datagram over `local`, or else over the wire.
-    pub fn send_management(
+    /// Sends a management datagram over `local`, or else over the wire to `addressee`.
+    pub(crate) fn send_management(
         &self,
         flow: &Flow,
         mad: &[u8; 256],
         local: Option<&P::Link>,
+        addressee: Addressee,
     ) -> Result<()> {
         let header = management_header();
         let parcel = Parcel { header: &header, flow, payload: mad, origin: Origin::Local };
         self.record(&parcel);
         match local {
             Some(link) => self.send_on(link, &parcel),
-            None => self
-                .send_on(&self.platform.wire_link(&self.outbound(flow), MANAGEMENT_QP)?, &parcel),
+            None => self.send_mad_on_wire(&parcel, addressee)?,
         }
         Ok(())
     }
@@ -184,39 +184,12 @@ impl<P: Platform> Engine<P> {
         }
     }
 
-    /// `outbound` is what [`Self::outbound`] makes of its flow.
-    pub(crate) fn send_on_wire(&self, parcel: &Parcel<'_>, outbound: &Flow) {
-        match self.platform.wire_link(outbound, parcel.header.destination_qp) {
-            Ok(link) => self.send_on(&link, parcel),
-            Err(error) => {
-                tracing::warn!("cannot send to {}: {error}", parcel.flow.destination);
-                self.drops.count(DropCause::Unreachable);
-            }
-        }
-    }
-
     pub(crate) fn queue_pair(&self, number: u32) -> Option<Arc<QueuePair<P>>> {
         read(&self.queue_pairs).get(&number).cloned()
     }
 
     pub(crate) fn all_queue_pairs(&self) -> Vec<Arc<QueuePair<P>>> {
         read(&self.queue_pairs).values().cloned().collect()
-    }
-
-    /// What all queue pairs that talk to `peer` know of the path to it.
-    pub(crate) fn path_to(&self, peer: IpAddr) -> Arc<Congestion> {
-        const LARGEST_WINDOW: u32 = 2 << 20;
-        let mut paths = lock(&self.paths);
-        paths.get(&peer).and_then(Weak::upgrade).unwrap_or_else(|| {
-            if paths.len() == paths.capacity() {
-                paths.retain(|_, path| path.strong_count() > 0);
-            }
-            // Packets take about twice their size in a socket.
-            let window = (self.platform.wire_capacity() / 2).min(LARGEST_WINDOW);
-            let path = Arc::new(Congestion::new(window));
-            paths.insert(peer, Arc::downgrade(&path));
-            path
-        })
     }
 
     /// A number that no other object of this engine has.

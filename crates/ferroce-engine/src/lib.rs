@@ -30,6 +30,7 @@ mod multicast;
 mod offer;
 mod platform;
 mod queue_pair;
+mod remote;
 mod shared_queue;
 mod timers;
 mod xrc;
@@ -53,9 +54,10 @@ pub use instruments::{ConnectionStatus, Faults, Injection, QueuePairStatus, Reco
 pub use memory::{MemoryRegion, MemoryWindow};
 pub use offer::Offer;
 pub use platform::{
-    Arrival, Flow, Inbox, Invitation, Link, Origin, Parcel, Platform, Poller, PortPolicy,
+    Arrival, Flow, Identity, Inbox, Invitation, Link, Origin, Parcel, Platform, Poller, PortPolicy,
     Readiness, Signal,
 };
 pub use queue_pair::{QueuePair, QueuePairSetup, ReceiveBatch, SendBatch, SendRequest};
+pub use remote::{Gate, OWN_PORTS, SERVICE_PORTS, Standing, port_of_block, port_of_service};
 pub use shared_queue::{SharedQueue, SharedQueueAttributes};
 pub use xrc::XrcDomain;

@@ -13,7 +13,7 @@ use ferroce_types::{Gid, Instant, QpType, Result, bail, ensure, limits};
 use ferroce_wire::{Header, Psn};
 use rustc_hash::FxHashMap;
 
-use crate::{DropCause, Engine, Link, Origin, Parcel, Platform, QueuePair, lock};
+use crate::{DropCause, Engine, Flow, Link, Origin, Parcel, Platform, QueuePair, lock};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -128,11 +128,10 @@ impl<P: Platform> Engine<P> {
             tracing::warn!("cannot reach this host's members of {}: {error}", flow.destination);
             self.drops().count(DropCause::Unreachable);
         }
-        if self.leads_off_host(flow.interface)
-            && flow.source.is_ipv4() == flow.destination.is_ipv4()
-        {
-            self.send_on_wire(parcel, flow);
-        }
+    }
+
+    pub(crate) fn group_leads_off_host(&self, flow: &Flow) -> bool {
+        self.leads_off_host(flow.interface) && flow.source.is_ipv4() == flow.destination.is_ipv4()
     }
 
     pub(crate) fn deliver_to_group(&self, parcel: &Parcel<'_>) {

@@ -9,7 +9,7 @@ use ferroce_transport::{Memory, Message, Outlet, Payload};
 use ferroce_types::{Instant, Mtu, Result, Route};
 use ferroce_wire::{Header, Psn};
 
-use crate::Engine;
+use crate::{Engine, Gate, Standing};
 
 /// One process's view of one host. Linux and the simulator each implement it.
 ///
@@ -55,8 +55,19 @@ pub trait Platform: Sized + Send + Sync + 'static {
     fn open_wire(&self) -> Result<()>;
     /// Says that this process's queue pair numbers include `block`.
     fn adopt_block(&self, block: u16);
-    /// The link to a queue pair on another host. Opens the wire.
-    fn wire_link(&self, flow: &Flow, destination_qp: u32) -> Result<Self::Link>;
+    /// Receives other hosts' requests for a port of the connection manager. Opens the wire.
+    fn adopt_service(&self, port: u16) -> Result<Self::Claim>;
+    /// How other hosts can reach this process, once the wire is open.
+    fn standing(&self) -> Option<Standing>;
+    /// The link to a process on another host, at the port that `gate` says. Opens the wire.
+    fn wire_link(&self, flow: &Flow, gate: &Arc<Gate>) -> Result<Self::Link>;
+    /// Asks the kernel at the end of `flow` whether a process has this own port. If it says, the
+    /// platform calls [`Engine::handle_knock`](crate::Engine::handle_knock).
+    fn knock(&self, flow: &Flow, port: u16);
+    /// Sends the packets that wait for others to join them.
+    fn flush(&self) {}
+    /// Sends those that completions stand for, since the program may end as soon as it sees one.
+    fn before_completions(&self) {}
     /// The bytes that a peer's socket can be expected to hold, once the wire is open.
     fn wire_capacity(&self) -> u32;
     /// Receives what other hosts send to an IP multicast group.
@@ -165,7 +176,24 @@ pub struct Flow {
     pub traffic_class: u8,
 }
 
-/// A way to one process of this host, or to one queue pair of another host.
+impl Flow {
+    /// The bits of the traffic class for explicit congestion notification. Both set is the mark.
+    pub const ECN: u8 = 0b11;
+    /// ECT(0): a switch may mark the packet rather than drop it.
+    pub const ECN_CAPABLE: u8 = 0b10;
+
+    /// The flow of an answer.
+    pub fn reversed(&self) -> Self {
+        Self { source: self.destination, destination: self.source, ..*self }
+    }
+
+    /// The flow with these ECN bits, whatever the program or the peer asked for.
+    pub fn with_ecn(&self, bits: u8) -> Self {
+        Self { traffic_class: self.traffic_class & !Self::ECN | bits, ..*self }
+    }
+}
+
+/// A way to one process, of this host or of another.
 pub trait Link<M: Memory>: Clone + Send + Sync {
     /// Sends connected traffic. It may hold a lock, and flushes when dropped.
     type Outlet<'a>: Outlet<M>
@@ -205,9 +233,35 @@ pub trait Link<M: Memory>: Clone + Send + Sync {
     fn is_local(&self) -> bool {
         false
     }
+    /// Who the peer is, if it is a local process.
+    fn identity(&self) -> Option<Identity> {
+        None
+    }
+    /// Whether the peer is a local process of another user.
+    fn is_stranger(&self) -> bool {
+        self.identity().is_some_and(|peer| !peer.is_trusted)
+    }
     /// Whether the peer is a local process that has ended.
     fn is_dead(&self) -> bool {
         false
+    }
+}
+
+/// What the kernel says of a process of this host.
+#[derive(Clone, Copy, Debug)]
+pub struct Identity {
+    /// Its user, when the link was made.
+    pub user: u32,
+    /// Its ID, or 0 if that cannot be seen from here.
+    pub process: i32,
+    /// Whether it is this user's own.
+    pub is_trusted: bool,
+}
+
+impl Identity {
+    /// Whether it may send in the name of `other`. A process may have changed its user.
+    pub(crate) fn speaks_for(self, other: Self) -> bool {
+        self.user == other.user || self.process != 0 && self.process == other.process
     }
 }
 
@@ -287,6 +341,10 @@ pub trait Inbox<M: Memory> {
     /// Tells a local sender that nothing answers its queue pair `source_qp`.
     fn bounce(&mut self, source_qp: u32);
 
+    /// The sender, if it is a local process of another user.
+    fn stranger(&self) -> Option<Identity> {
+        None
+    }
     /// Whether the sender has put these packets in the capture that this process writes.
     fn is_recorded(&self) -> bool {
         false

@@ -53,9 +53,12 @@ impl<P: Platform> Engine<P> {
             }
         }
         self.mend_channels(now);
+        let remote = self.handle_remote_timers(now);
+        self.serve_turns();
+        self.platform().flush();
         let deadlines = lock(&self.timers.0);
         let first = deadlines.queue_pairs.peek().map(|Reverse((deadline, _))| *deadline);
-        let next = first.into_iter().chain(deadlines.cm).min();
+        let next = first.into_iter().chain(deadlines.cm).chain(remote).min();
         let is_done = deadlines.cm.is_none_or(|deadline| deadline > now);
         drop(deadlines);
         if let Some(next) = next.filter(|_| is_done) {

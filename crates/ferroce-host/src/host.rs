@@ -5,7 +5,9 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use ferroce_engine::{Dispatch, Engine, Flow, Invitation, Platform, Poller, PortPolicy};
+use ferroce_engine::{
+    Dispatch, Engine, Flow, Gate, Invitation, Platform, Poller, PortPolicy, Standing,
+};
 use ferroce_link::{AnyLink, LocalLink, Progress, Round, System};
 use ferroce_subnet::Subnet;
 use ferroce_types::{Instant, Result, Route};
@@ -19,7 +21,7 @@ use crate::namespace::Namespace;
 use crate::netlink::Network;
 use crate::pollers::{self, HABITS};
 use crate::random::Random;
-use crate::udp::{Membership, Wire, WireLink};
+use crate::udp::{Membership, News, OwnPort, Wire, WireLink};
 use crate::wakers::Wakers;
 use crate::{EventSignal, Region, directory, lock};
 
@@ -42,12 +44,13 @@ pub struct Host {
     pub(crate) console: Console,
 }
 
-/// Holds a name in the host's directory, or the membership of an IP multicast group.
+/// Holds a name in the host's directory, the membership of an IP multicast group, or a UDP port.
 pub struct Claim(Held);
 
 enum Held {
     Name(&'static Host, Arc<Listener>),
     Group { _membership: Membership },
+    Service { _port: OwnPort },
 }
 
 impl Drop for Claim {
@@ -126,6 +129,20 @@ impl Host {
         let _only_thread = lock(&self.following_network);
         self.engine().set_interfaces(Vec::new());
         self.engine().set_interfaces(self.network.interfaces().unwrap_or_default());
+    }
+
+    /// Waits a moment for packets that the program has been told were sent.
+    pub(crate) fn drain_wire(&self) {
+        const PATIENCE: Duration = Duration::from_secs(1);
+        let (Some(wire), engine) = (self.wire.get(), self.engine()) else { return };
+        let deadline = now() + PATIENCE;
+        wire.flush();
+        while (wire.is_blocked() || engine.holds_datagrams()) && now() < deadline {
+            if !Self::receive_from_wire(engine, true).worked {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            engine.handle_timers();
+        }
     }
 
     fn opened_wire(&self) -> Result<&Arc<Wire>> {
@@ -209,8 +226,30 @@ impl Platform for Host {
         }
     }
 
-    fn wire_link(&self, flow: &Flow, destination_qp: u32) -> Result<HostLink> {
-        self.opened_wire()?.link(flow, destination_qp).map(HostLink::Wire)
+    fn adopt_service(&self, port: u16) -> Result<Claim> {
+        Ok(Claim(Held::Service { _port: self.opened_wire()?.adopt_service(port) }))
+    }
+
+    fn standing(&self) -> Option<Standing> {
+        self.wire.get().map(|wire| wire.standing())
+    }
+
+    fn wire_link(&self, flow: &Flow, gate: &Arc<Gate>) -> Result<HostLink> {
+        self.opened_wire()?.link(flow, gate).map(HostLink::Wire)
+    }
+
+    fn knock(&self, flow: &Flow, port: u16) {
+        self.wire.get().inspect(|wire| wire.knock(flow, port));
+    }
+
+    #[inline]
+    fn flush(&self) {
+        self.wire.get().inspect(|wire| wire.flush());
+    }
+
+    #[inline]
+    fn before_completions(&self) {
+        self.wire.get().inspect(|wire| wire.flush_urgent());
     }
 
     fn wire_capacity(&self) -> u32 {
@@ -236,6 +275,7 @@ impl Platform for Host {
 
     #[inline(always)]
     fn progress(engine: &Arc<Engine<Self>>, polling: bool) -> Poller {
+        engine.platform().flush();
         HABITS.with(|habits| {
             if habits.poller.get() == Poller::ANY {
                 habits.poller.set(pollers::enrol());
@@ -255,10 +295,12 @@ impl Platform for Host {
     }
 
     fn expect_sleep(engine: &Arc<Engine<Self>>) {
+        engine.platform().flush();
         HABITS.with(|habits| ferroce_link::hand_over(engine, habits));
     }
 
     fn spin(engine: &Arc<Engine<Self>>, done: impl FnMut() -> bool) -> bool {
+        engine.platform().flush();
         HABITS.with(|habits| ferroce_link::spin(engine, habits, done))
     }
 
@@ -302,7 +344,17 @@ impl System for Host {
     fn receive_from_wire(engine: &Arc<Engine<Self>>, woken: bool) -> Round {
         let host = engine.platform();
         let worked = host.wire.get().is_some_and(|wire| {
-            wire.receive(woken, |inbox| engine.receive(&mut lock(&host.wire_dispatch), inbox))
+            wire.receive(woken, |news| {
+                match news {
+                    News::Packets(inbox) => engine.receive(&mut lock(&host.wire_dispatch), inbox),
+                    News::Closed(address, port) => engine.handle_closed_port(address, port),
+                    News::Knock(address, port, is_open) => {
+                        engine.handle_knock(address, port, is_open)
+                    }
+                    News::Room(number) => engine.resume(number),
+                }
+                engine.serve_turns();
+            })
         });
         // Whatever comes for a program that makes no calls is likely to be one-sided.
         Round { worked, one_sided: worked, ..Round::default() }

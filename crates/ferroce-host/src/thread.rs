@@ -97,6 +97,7 @@ impl Worker {
         match token {
             KICK if wakers.leaving.swap(false, AcqRel) => {
                 self.engine.shutdown();
+                host.drain_wire();
                 *lock(&wakers.has_left.0) = true;
                 wakers.has_left.1.notify_all();
             }

@@ -62,8 +62,7 @@ impl<S: System<Segment = Shared, Socket = Connection>> Wakers<S> {
 
     /// Adds the wire's sockets to the epoll set, unarmed.
     pub fn register_wire(&self, wire: &Wire) -> Result<()> {
-        wire.descriptors()
-            .try_for_each(|socket| self.switchboard.add(socket, WIRE, EventFlags::ONESHOT))
+        self.switchboard.add(wire.descriptor(), WIRE, EventFlags::ONESHOT)
     }
 
     /// Has the next packet, or one that waits already, wake the progress thread.
@@ -71,13 +70,9 @@ impl<S: System<Segment = Shared, Socket = Connection>> Wakers<S> {
         if !self.wire_is_armed.load(Ordering::Acquire)
             && !self.wire_is_armed.swap(true, Ordering::AcqRel)
         {
-            for socket in wire.descriptors() {
-                let flags = EventFlags::IN | EventFlags::ONESHOT;
-                if let Err(error) =
-                    epoll::modify(&self.switchboard, socket, EventData::new_u64(WIRE), flags)
-                {
-                    tracing::error!("the UDP socket cannot be watched: {error}");
-                }
+            let (data, flags) = (EventData::new_u64(WIRE), EventFlags::IN | EventFlags::ONESHOT);
+            if let Err(error) = epoll::modify(&self.switchboard, wire.descriptor(), data, flags) {
+                tracing::error!("the UDP sockets cannot be watched: {error}");
             }
         }
     }

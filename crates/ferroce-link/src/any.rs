@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferroce_engine::{Engine, Invitation, Link, Parcel, Poller};
+use ferroce_engine::{Engine, Identity, Invitation, Link, Parcel, Poller};
 use ferroce_transport::{Fault, Gather, Memory, Outlet};
 use ferroce_types::Mtu;
 use ferroce_wire::{Header, Psn};
@@ -121,6 +121,10 @@ impl<S: System, W: Link<S::Memory>> Link<S::Memory> for AnyLink<S, W> {
 
     fn is_local(&self) -> bool {
         either!(self, link => link.is_local())
+    }
+
+    fn identity(&self) -> Option<Identity> {
+        either!(self, link => link.identity())
     }
 
     fn is_dead(&self) -> bool {

@@ -3,14 +3,14 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use ferroce_engine::{Arrival, Inbox, Origin};
+use ferroce_engine::{Arrival, Identity, Inbox, Origin};
 use ferroce_transport::{Fault, Message, Payload};
 use ferroce_wire::{Header, MANAGEMENT_QP};
 
 use crate::loan::{self, Loan};
 use crate::peer::Lane;
 use crate::record::{CARRIED, Kind, Label, Record, is_one_sided};
-use crate::{LINE, Peer, Round, Segment, System, Words};
+use crate::{LINE, Peer, Round, Segment, Socket, System, Words};
 
 /// A round ends after this much, so that acknowledgements flow and other links get their turn.
 const ROUND_BYTES: usize = 64 << 10;
@@ -228,6 +228,11 @@ impl<'a, S: System> Inbox<S::Memory> for RingInbox<'a, S> {
 
     fn bounce(&mut self, source_qp: u32) {
         crate::link::bounce(self.peer, source_qp);
+    }
+
+    #[inline(always)]
+    fn stranger(&self) -> Option<Identity> {
+        (!self.peer.socket().is_trusted()).then(|| self.peer.identity())
     }
 
     fn is_recorded(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
-use ferroce_engine::{Link, Parcel, Poller};
+use ferroce_engine::{Identity, Link, Parcel, Poller};
 use ferroce_wire::{Header, Psn};
 
 use crate::invitation::{Guest, Invitation};
@@ -152,6 +152,10 @@ impl<S: System> Link<S::Memory> for LocalLink<S> {
 
     fn is_local(&self) -> bool {
         true
+    }
+
+    fn identity(&self) -> Option<Identity> {
+        Some(self.peer.identity())
     }
 
     fn is_dead(&self) -> bool {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 
-use ferroce_engine::{BriefLock, Poller};
+use ferroce_engine::{BriefLock, Identity, Poller};
 
 use crate::backlog::Backlog;
 use crate::invitation::Slots;
@@ -92,6 +92,11 @@ impl<S: System> Peer<S> {
             handles: None,
             dead: false.into(),
         }
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
+        let socket = &self.socket;
+        Identity { user: socket.user(), process: socket.process(), is_trusted: socket.is_trusted() }
     }
 
     /// The connection to it.

@@ -67,6 +67,8 @@ pub trait Socket<S: System>: Send + Sync {
     fn process(&self) -> i32;
     /// Whether it is this user's own. Only then is it shown addresses, or given a signal.
     fn is_trusted(&self) -> bool;
+    /// Its user.
+    fn user(&self) -> u32;
     /// Rings its doorbell, which wakes its progress thread.
     fn ring(&self);
     /// Ends the link, which both sides then see as a hang-up.

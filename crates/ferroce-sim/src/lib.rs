@@ -6,8 +6,10 @@
 #![forbid(unsafe_code)]
 
 mod ambush;
+mod bottleneck;
 mod endpoint;
 pub mod fuzz;
+mod kernel;
 mod local;
 mod memory;
 mod platform;
@@ -20,6 +22,7 @@ mod wire_link;
 mod world;
 
 pub use ambush::ambush;
+pub use bottleneck::Bottleneck;
 pub use endpoint::{Endpoint, QKEY, Registered, Tuning};
 use ferroce_types::sync::lock;
 pub use memory::Buffer;

@@ -29,6 +29,8 @@ pub struct LinkEnd {
 pub struct Connection {
     world: Weak<Mutex<World>>,
     end: usize,
+    /// The users of the two sides, by the lowest bit of `end`.
+    users: [u32; 2],
 }
 
 /// Another process's descriptor.
@@ -46,7 +48,8 @@ impl World {
             return peer;
         }
         let (first, mappings) = (self.ends.len(), Mapping::pair(self.ring_shape));
-        let socket = |end| Connection { world: Arc::downgrade(world), end };
+        let users = [process, other].map(|process| self.processes[process].user);
+        let socket = |end| Connection { world: Arc::downgrade(world), end, users };
         let own = Arc::new(Peer::create(
             mappings[0].clone(),
             socket(first),
@@ -125,8 +128,12 @@ impl Socket<Sim> for Connection {
         self.with(|world| world.ends[self.end ^ 1].process as i32)
     }
 
+    fn user(&self) -> u32 {
+        self.users[!self.end & 1]
+    }
+
     fn is_trusted(&self) -> bool {
-        true
+        self.users[0] == self.users[1]
     }
 
     fn ring(&self) {

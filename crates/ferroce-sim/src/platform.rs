@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ferroce_engine::{Engine, Flow, Invitation, Platform, Poller, PortPolicy, Signal};
+use ferroce_engine::{
+    Engine, Flow, Gate, Invitation, Platform, Poller, PortPolicy, Signal, Standing,
+};
 use ferroce_link::{AnyLink, Habits, LocalLink, Progress, Round, System};
 use ferroce_types::{Instant, Result, Route, ensure};
 
@@ -71,6 +73,7 @@ pub struct Claim {
 enum Held {
     Name(String),
     Group(IpAddr),
+    Service(u16),
 }
 
 impl Drop for Claim {
@@ -79,6 +82,10 @@ impl Drop for Claim {
         match &self.held {
             _ if world.processes[self.process].is_dead => {}
             Held::Name(name) => drop(world.host_of(self.process).names.remove(name)),
+            Held::Service(port) => {
+                let services = &mut world.processes[self.process].sockets.services;
+                services.iter().position(|own| own == port).map(|place| services.remove(place));
+            }
             Held::Group(group) => world.processes[self.process].groups.retain(|own| own != group),
         }
     }
@@ -190,17 +197,34 @@ impl Platform for Sim {
     }
 
     fn open_wire(&self) -> Result<()> {
-        lock(&self.world).processes[self.process].has_wire = true;
+        lock(&self.world).open_wire(self.process);
         Ok(())
     }
 
     fn adopt_block(&self, block: u16) {
-        lock(&self.world).processes[self.process].blocks.push(block);
+        lock(&self.world).processes[self.process].sockets.blocks.push(block);
     }
 
-    fn wire_link(&self, flow: &Flow, _: u32) -> Result<SimLink> {
-        let link = WireLink { world: Arc::clone(&self.world), process: self.process, flow: *flow };
+    fn adopt_service(&self, port: u16) -> Result<Claim> {
+        self.open_wire()?;
+        lock(&self.world).processes[self.process].sockets.services.push(port);
+        Ok(self.hold(Held::Service(port)))
+    }
+
+    fn standing(&self) -> Option<Standing> {
+        let mut world = lock(&self.world);
+        world.processes[self.process].sockets.standing?;
+        Some(world.open_wire(self.process))
+    }
+
+    fn wire_link(&self, flow: &Flow, gate: &Arc<Gate>) -> Result<SimLink> {
+        let (world, gate) = (Arc::clone(&self.world), Arc::clone(gate));
+        let link = WireLink { world, process: self.process, flow: *flow, gate };
         self.open_wire().map(|()| AnyLink::Wire(link))
+    }
+
+    fn knock(&self, flow: &Flow, port: u16) {
+        lock(&self.world).knock(self.process, flow, port);
     }
 
     fn wire_capacity(&self) -> u32 {

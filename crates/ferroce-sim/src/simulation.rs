@@ -1,6 +1,5 @@
 //! Runs the agenda, and does to hosts and processes what life does.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -10,10 +9,11 @@ use ferroce_link::{AnyLink, Attendant};
 use ferroce_types::Instant;
 use ferroce_wire::Header;
 
+use crate::bottleneck::Queue;
 use crate::segment::Mapping;
 use crate::wire::Datagram;
 use crate::world::{self, Event, Host, LOOPBACK, ProcessState, Shared, World};
-use crate::{Counts, RingShape, Sim, Weather, lock};
+use crate::{Bottleneck, Counts, RingShape, Sim, Weather, lock};
 
 /// What a socket holds for a process that does not read.
 const SOCKET_PACKETS: usize = 184;
@@ -118,9 +118,23 @@ impl Simulation {
     /// Adds a host with one Ethernet interface, and returns its place.
     pub fn add_host(&mut self, interface_mtu: u32) -> usize {
         let hosts = &mut lock(&self.world).hosts;
-        let (interface, names) = (LOOPBACK + 1, BTreeMap::new());
-        hosts.push(Host { interface, interface_mtu, is_up: true, is_cut_off: false, names });
+        hosts.push(Host { interface: LOOPBACK + 1, interface_mtu, is_up: true, ..Host::default() });
         hosts.len() - 1
+    }
+
+    /// Puts a slow link in front of a host.
+    pub fn set_bottleneck(&mut self, host: usize, link: Bottleneck) {
+        lock(&self.world).hosts[host].bottleneck = Some(Queue::new(link));
+    }
+
+    /// How many packets the slow link in front of a host has dropped.
+    pub fn overflows(&self, host: usize) -> u64 {
+        lock(&self.world).hosts[host].bottleneck.as_ref().map_or(0, |queue| queue.dropped)
+    }
+
+    /// How many packets processes have sent to ask after each other, and to answer.
+    pub fn enquiries(&self) -> u64 {
+        lock(&self.world).enquiries
     }
 
     /// Cuts a host off from the others, unknown to it, or joins it again.
@@ -149,8 +163,13 @@ impl Simulation {
 
     /// Starts a process.
     pub fn spawn(&mut self, host: usize) -> Process {
+        self.spawn_as(host, 0)
+    }
+
+    /// Starts a process of `user`.
+    pub fn spawn_as(&mut self, host: usize, user: u32) -> Process {
         let index = self.running.len();
-        lock(&self.world).processes.push(ProcessState { host, ..ProcessState::default() });
+        lock(&self.world).processes.push(ProcessState { host, user, ..ProcessState::default() });
         let engine = Arc::new(Engine::new(Sim::new(&self.world, index)));
         let interfaces = lock(&self.world).interfaces(host);
         engine.set_interfaces(interfaces);
@@ -168,6 +187,7 @@ impl Simulation {
     pub fn kill(&mut self, process: usize) {
         let mut world = lock(&self.world);
         world.processes[process].is_dead = true;
+        world.close_sockets(process);
         world.host_of(process).names.retain(|_, holder| holder.process != process);
         let mut peers = Vec::new();
         for end in 0..world.ends.len() {
@@ -261,7 +281,12 @@ impl Simulation {
             Event::Kick | Event::Timeout(_) => {}
             Event::Token(flag) => return flag.raise(),
             Event::Datagram(datagram) => {
-                return engine.receive(wire_dispatch, &mut datagram.open());
+                engine.receive(wire_dispatch, &mut datagram.open());
+                return engine.serve_turns();
+            }
+            Event::Closed(address, port) => return engine.handle_closed_port(address, port),
+            Event::Knock(address, port, is_open) => {
+                return engine.handle_knock(address, port, is_open);
             }
             Event::Alarm(deadline) => {
                 let due = lock(&self.world).processes[process].alarm.take_if(|at| *at == deadline);

@@ -1,17 +1,18 @@
 //! The network between hosts, which carries real RoCEv2 packets and mistreats them.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use ferroce_engine::{Arrival, Flow, Inbox, Origin};
 use ferroce_wire::icrc::Envelope;
-use ferroce_wire::{Header, packet};
+use ferroce_wire::{Header, Service, packet};
 
 use crate::Buffer;
 use crate::world::{Event, World, address};
 
 const SOURCE_PORT: u16 = 49152;
 
-/// Sees each packet that is sent, and says whether it may pass.
+/// Sees each packet that is sent but for those by which processes ask after each other, and says whether it may pass.
 pub type Filter = Box<dyn FnMut(&Header, &[u8]) -> bool + Send>;
 
 /// What the network does to packets. Each chance is a percentage.
@@ -31,6 +32,8 @@ pub struct Weather {
     pub corruption: usize,
     /// The receiving kernel gives it to any process that shares the UDP port.
     pub misdelivery: usize,
+    /// Nothing passes but UDP to the standard port: no other port, no TCP and no ICMP.
+    pub has_firewall: bool,
 }
 
 impl Default for Weather {
@@ -43,6 +46,7 @@ impl Default for Weather {
             reordering: 0,
             corruption: 0,
             misdelivery: 0,
+            has_firewall: false,
         }
     }
 }
@@ -74,46 +78,80 @@ fn envelope(flow: &Flow, length: usize) -> Envelope {
 }
 
 impl World {
-    pub fn emit(&mut self, process: usize, flow: &Flow, header: &Header, payload: &[u8]) {
-        let from = self.processes[process].host;
+    /// Sends a packet to `port`, or to the standard port.
+    pub fn emit(
+        &mut self,
+        process: usize,
+        flow: &Flow,
+        port: Option<u16>,
+        header: &Header,
+        payload: &[u8],
+    ) {
+        let is_enquiry = header.service == Service::Ud && header.destination_qp & 0xfff == 0;
+        self.enquiries += u64::from(is_enquiry);
         if self.processes[process].is_dead
-            || self.filter.as_mut().is_some_and(|passes| !passes(header, payload))
-            || !self.is_reachable(from)
+            || !is_enquiry && self.filter.as_mut().is_some_and(|passes| !passes(header, payload))
+            || self.weather.has_firewall && port.is_some()
         {
             return;
         }
-        tracing::trace!("wire from {process} to {}: {header:?}", flow.destination);
-        for to in self.recipients(from, flow, header) {
-            let flow = Flow { interface: self.host_of(to).interface, ..*flow };
-            self.carry(to, Datagram::seal(flow, packet::emit(header, payload)));
+        tracing::trace!("wire from {process} to {} at {port:?}: {header:?}", flow.destination);
+        for to in self.recipients(process, flow.destination, port, header, payload) {
+            let (mut flow, now) =
+                (Flow { interface: self.host_of(to).interface, ..*flow }, self.now);
+            let bytes = packet::emit(header, payload);
+            let queue = self.host_of(to).bottleneck.as_mut();
+            let passage = queue.map_or(Some(Default::default()), |it| it.enter(now, bytes.len()));
+            let Some((delay, is_congested)) = passage else { continue };
+            if is_congested && flow.traffic_class & Flow::ECN != 0 {
+                flow = flow.with_ecn(Flow::ECN);
+            }
+            self.carry(to, delay, Datagram::seal(flow, bytes));
         }
+    }
+
+    /// The host that has `destination`, if packets of `process` get there.
+    pub fn host_at(&self, process: usize, destination: IpAddr) -> Option<usize> {
+        let host =
+            (0..self.hosts.len()).find(|&host| destination == address(host, destination.is_ipv6()));
+        host.filter(|&host| {
+            self.is_reachable(host) && self.is_reachable(self.processes[process].host)
+        })
     }
 
     fn is_reachable(&self, host: usize) -> bool {
         self.hosts[host].is_up && !self.hosts[host].is_cut_off
     }
 
-    fn recipients(&mut self, from: usize, flow: &Flow, header: &Header) -> Vec<usize> {
-        let destination = flow.destination;
-        let mut open: Vec<usize> = (0..self.processes.len()).collect();
-        open.retain(|&index| {
-            let process = &self.processes[index];
-            let addressed = destination == address(process.host, destination.is_ipv6())
-                || process.host != from && process.groups.contains(&destination);
-            addressed && process.has_wire && !process.is_dead && self.is_reachable(process.host)
-        });
-        if destination.is_multicast() || open.is_empty() {
-            return open;
+    fn recipients(
+        &mut self,
+        sender: usize,
+        destination: IpAddr,
+        port: Option<u16>,
+        header: &Header,
+        payload: &[u8],
+    ) -> Vec<usize> {
+        let from = self.processes[sender].host;
+        if destination.is_multicast() && self.is_reachable(from) {
+            let hears = |&index: &usize| {
+                let process = &self.processes[index];
+                let is_member = process.groups.contains(&destination) && !process.is_dead;
+                is_member && process.host != from && self.is_reachable(process.host)
+            };
+            return (0..self.processes.len()).filter(hears).collect();
         }
-        let block = (header.destination_qp >> 12) as u16;
-        let owner = open.iter().find(|&&index| self.processes[index].blocks.contains(&block));
-        let steered = owner.copied().filter(|_| !self.random.chance(self.weather.misdelivery));
-        vec![steered.unwrap_or_else(|| self.random.pick(&open))]
+        let Some(host) = self.host_at(sender, destination) else { return Vec::new() };
+        let taker = self.taker(host, port, header, payload);
+        if taker.is_none() && !self.weather.has_firewall {
+            self.refuse(host, destination, port, sender);
+        }
+        Vec::from_iter(taker)
     }
 
-    fn carry(&mut self, to: usize, mut datagram: Datagram) {
+    fn carry(&mut self, to: usize, queueing: Duration, mut datagram: Datagram) {
         let Weather { latency, jitter, loss, duplication, reordering, corruption, .. } =
             self.weather;
+        let latency = latency + queueing;
         if self.random.chance(loss) {
             return tracing::trace!("that one is lost");
         }

@@ -1,6 +1,8 @@
 //! The way to a queue pair of another host.
 
-use ferroce_engine::{Flow, Link, Parcel};
+use std::sync::Arc;
+
+use ferroce_engine::{Flow, Gate, Link, Parcel};
 use ferroce_transport::{Fault, Gather, Outlet};
 use ferroce_types::Mtu;
 use ferroce_wire::{Header, packet};
@@ -13,6 +15,7 @@ pub struct WireLink {
     pub(crate) world: Shared,
     pub(crate) process: usize,
     pub(crate) flow: Flow,
+    pub(crate) gate: Arc<Gate>,
 }
 
 impl Link<Buffer> for WireLink {
@@ -23,7 +26,13 @@ impl Link<Buffer> for WireLink {
     }
 
     fn send_packet(&self, parcel: &Parcel<'_>) -> bool {
-        lock(&self.world).emit(self.process, &self.flow, parcel.header, parcel.payload);
+        lock(&self.world).emit(
+            self.process,
+            &self.flow,
+            self.gate.port(),
+            parcel.header,
+            parcel.payload,
+        );
         true
     }
 }
@@ -46,7 +55,13 @@ impl Outlet<Buffer> for &WireLink {
         let mut parts = bytes.chunks(mtu.bytes() as usize);
         for index in 0..count {
             let part = parts.next().unwrap_or_default();
-            world.emit(self.process, &self.flow, &packet::cut(header, index, count), part);
+            world.emit(
+                self.process,
+                &self.flow,
+                self.gate.port(),
+                &packet::cut(header, index, count),
+                part,
+            );
         }
         Ok(())
     }

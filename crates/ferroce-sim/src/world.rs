@@ -8,6 +8,8 @@ use std::time::Duration;
 use ferroce_link::Ticket;
 use ferroce_types::{Instant, Interface};
 
+use crate::bottleneck::Queue;
+use crate::kernel::{Kernel, Sockets};
 use crate::local::{Bell, LinkEnd};
 use crate::platform::Flag;
 use crate::wire::{Datagram, Filter};
@@ -38,11 +40,16 @@ pub struct World {
     pub ring_shape: RingShape,
     pub weather: Weather,
     pub filter: Option<Filter>,
+    pub enquiries: u64,
 }
 
 pub enum Event {
     Alarm(Instant),
     Datagram(Datagram),
+    /// An ICMP error: nothing at this address has this port.
+    Closed(IpAddr, Option<u16>),
+    /// The outcome of a knock.
+    Knock(IpAddr, u16, bool),
     /// The socket at this end of a link has something to read.
     Doorbell(usize),
     Bell(usize, Ticket, Bell),
@@ -65,12 +72,15 @@ pub struct Counts {
     pub doorbells: u64,
 }
 
+#[derive(Default)]
 pub struct Host {
     /// The index of its Ethernet interface, which changes each time that comes back.
     pub interface: u32,
     pub interface_mtu: u32,
     pub is_up: bool,
     pub is_cut_off: bool,
+    pub kernel: Kernel,
+    pub bottleneck: Option<Queue>,
     pub names: BTreeMap<String, Holder>,
 }
 
@@ -87,8 +97,8 @@ pub struct ProcessState {
     /// What happened while it was stopped.
     pub postponed: Vec<Event>,
     pub alarm: Option<Instant>,
-    pub has_wire: bool,
-    pub blocks: Vec<u16>,
+    pub user: u32,
+    pub sockets: Sockets,
     pub groups: Vec<IpAddr>,
 }
 
@@ -110,6 +120,7 @@ impl World {
             ring_shape: RingShape::default(),
             weather: Weather::default(),
             filter: None,
+            enquiries: 0,
         }
     }
 

@@ -164,8 +164,17 @@ impl Host {
         let rules = format!(
             "add table inet loss; flush table inet loss; \
              add chain inet loss input {{ type filter hook input priority 0; }}; \
-             add rule inet loss input udp dport 4791 {choice} counter drop"
+             add rule inet loss input udp dport {{ 4791, 61000-65535 }} {choice} counter drop"
         );
+        self.root("nft").arg(rules).succeeds();
+    }
+
+    /// Lets nothing in but UDP to port 4791, and what finds neighbours.
+    pub fn pass_only_roce(&self) {
+        let rules = "add table inet wall; \
+            add chain inet wall input { type filter hook input priority 0; policy drop; }; \
+            add rule inet wall input iif lo accept; add rule inet wall input udp dport 4791 accept; \
+            add rule inet wall input icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept";
         self.root("nft").arg(rules).succeeds();
     }
 
@@ -187,6 +196,8 @@ impl Host {
             String::from_utf8_lossy(&["unix", "tcp", "tcp6"].map(read).concat()).into_owned()
         };
         let identify = |line: &str| match *line.split_whitespace().collect::<Vec<_>>() {
+            // ferroce listens on the top 4096 TCP ports itself, for its peers' knocks.
+            [_, own, ..] if own.rsplit_once(':').is_some_and(|(_, port)| port >= "F000") => None,
             [_, _, _, "0A", _, _, _, _, _, inode, ..] => Some(inode.to_owned()),
             [.., inode, name] if name.contains("ferroce/") && name.contains("listen") => {
                 Some(inode.to_owned())

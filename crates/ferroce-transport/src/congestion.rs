@@ -1,95 +1,101 @@
-//! What the queue pairs that talk to one host know about the path to it.
+//! How much a path carries, and how long it takes.
 //!
-//! UDP has no lossless fabric under it, so there is a window per peer. Each busy queue pair gets
-//! an equal share, and at least one packet: that is fair, and needs no queue of waiters.
-//! Updates race harmlessly, since every figure is an estimate.
+//! The window follows CUBIC (RFC 9438), so it takes from a link what a TCP flow would.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use ferroce_types::Mtu;
+use ferroce_types::Instant;
 
-const FIRST_WINDOW: u32 = 128 << 10;
-const LEAST_WINDOW: u32 = 32 << 10;
-const GROWTH_PER_ROUND_TRIP: u64 = 16 << 10;
+const FIRST_WINDOW: f64 = (128 << 10) as f64;
+const LEAST_WINDOW: f64 = (4 << 10) as f64;
+/// The unit of the RFC's formulas: about a TCP segment.
+const SEGMENT: f64 = 1400.0;
+const C: f64 = 0.4 * SEGMENT;
+const BETA: f64 = 0.7;
+const ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
+
 const FIRST_PROBE: Duration = Duration::from_millis(20);
 const EARLIEST_PROBE: Duration = Duration::from_micros(300);
+const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(10);
 
-/// The window and round-trip time of one peer host.
+/// The bytes that may be in flight.
 #[derive(Debug)]
-pub struct Congestion {
-    largest_window: u32,
-    window: AtomicU32,
-    threshold: AtomicU32,
-    busy: AtomicU32,
-    smoothed_microseconds: AtomicU32,
-    deviation_microseconds: AtomicU32,
+pub(crate) struct Window {
+    bytes: f64,
+    largest: f64,
+    /// `None` during slow start.
+    curve: Option<Curve>,
 }
 
-impl Congestion {
-    /// A fresh path, which never has more than `largest_window` bytes in flight.
-    pub fn new(largest_window: u32) -> Self {
-        let largest_window = largest_window.max(LEAST_WINDOW);
-        Self {
-            largest_window,
-            window: FIRST_WINDOW.min(largest_window).into(),
-            threshold: largest_window.into(),
-            busy: 0.into(),
-            smoothed_microseconds: 0.into(),
-            deviation_microseconds: 0.into(),
-        }
+/// The growth since the last congestion event.
+#[derive(Debug)]
+struct Curve {
+    start: Instant,
+    /// The window at which the curve is flat, and the seconds until then.
+    plateau: f64,
+    plateau_after: f64,
+    /// The window that Reno would have.
+    reno: f64,
+}
+
+impl Window {
+    pub(crate) fn new(largest: u32) -> Self {
+        let largest = f64::from(largest).max(LEAST_WINDOW);
+        Self { bytes: FIRST_WINDOW.min(largest), largest, curve: None }
     }
 
-    pub(crate) fn enter(&self) {
-        self.busy.fetch_add(1, Relaxed);
+    #[inline]
+    pub(crate) fn bytes(&self) -> u32 {
+        self.bytes as u32
     }
 
-    pub(crate) fn leave(&self) {
-        self.busy.fetch_sub(1, Relaxed);
+    /// Grows for `delivered` bytes, which were sent while the window was in use.
+    pub(crate) fn grow(&mut self, now: Instant, delivered: u32) {
+        let share = f64::from(delivered) / self.bytes;
+        let target = self.curve.as_mut().map_or(2.0 * self.bytes, |curve| {
+            curve.reno += ALPHA * SEGMENT * share;
+            let time = (now - curve.start).as_secs_f64() - curve.plateau_after;
+            let cubic = curve.plateau + C * time * time * time;
+            cubic.max(curve.reno).clamp(self.bytes, 1.5 * self.bytes)
+        });
+        self.bytes = (self.bytes + (target - self.bytes) * share).min(self.largest);
     }
 
-    /// The packets that one queue pair may have in flight.
-    pub(crate) fn share(&self, mtu: Mtu) -> u64 {
-        (self.window.load(Relaxed) / self.busy.load(Relaxed).max(1) / mtu.bytes()).max(1).into()
+    /// Shrinks for one congestion event.
+    pub(crate) fn shrink(&mut self, now: Instant) {
+        // A flow that lost ground aims lower, which makes room for a newcomer.
+        let lost_ground = self.curve.as_ref().is_some_and(|curve| self.bytes < curve.plateau);
+        let plateau = if lost_ground { self.bytes * (1.0 + BETA) / 2.0 } else { self.bytes };
+        // Slow start has overshot by as much as it doubled.
+        let factor = if self.curve.is_some() { BETA } else { 0.5 };
+        self.bytes = (self.bytes * factor).max(LEAST_WINDOW);
+        let plateau_after = ((plateau - self.bytes).max(0.0) / C).cbrt();
+        self.curve = Some(Curve { start: now, plateau, plateau_after, reno: self.bytes });
     }
+}
 
-    pub(crate) fn handle_delivery(&self, bytes: u64) {
-        let window = u64::from(self.window.load(Relaxed));
-        if window < self.largest_window.into() {
-            let starting = window < self.threshold.load(Relaxed).into();
-            let growth = if starting { bytes } else { bytes * GROWTH_PER_ROUND_TRIP / window };
-            self.window.store((window + growth).min(self.largest_window.into()) as u32, Relaxed);
-        }
-    }
+/// The smoothed round-trip time and its deviation, with the weights of RFC 6298.
+#[derive(Debug, Default)]
+pub(crate) struct RoundTrip(Option<(Duration, Duration)>);
 
-    pub(crate) fn handle_loss(&self) {
-        let window = (self.window.load(Relaxed) / 2).max(LEAST_WINDOW);
-        self.window.store(window, Relaxed);
-        self.threshold.store(window, Relaxed);
-    }
-
-    /// Takes a sample, with the weights of RFC 6298.
-    pub(crate) fn handle_round_trip(&self, time: Duration) {
-        let sample = time.as_micros().clamp(1, 10_000_000) as u32;
-        let (smoothed, deviation) = match self.smoothed_microseconds.load(Relaxed) {
-            0 => (sample, sample / 2),
-            smoothed => (
-                (7 * smoothed + sample).div_ceil(8),
-                (3 * self.deviation_microseconds.load(Relaxed) + smoothed.abs_diff(sample)) / 4,
-            ),
-        };
-        self.smoothed_microseconds.store(smoothed, Relaxed);
-        self.deviation_microseconds.store(deviation, Relaxed);
+impl RoundTrip {
+    /// An answer to a repeated packet may be for an earlier copy, so its time is not `exact`. It is
+    /// a lower bound, and that is how a path that has become slow is learnt.
+    pub(crate) fn handle_sample(&mut self, time: Duration, exact: bool) {
+        let time = time.min(LONGEST_ROUND_TRIP);
+        self.0 = Some(match self.0 {
+            None => (time, time / 2),
+            Some((smoothed, _)) if !exact && time <= smoothed => return,
+            Some((smoothed, deviation)) => {
+                ((7 * smoothed + time) / 8, (3 * deviation + smoothed.abs_diff(time)) / 4)
+            }
+        });
     }
 
     /// How long silence may last before a packet is sent again as a probe.
     pub(crate) fn probe_interval(&self) -> Duration {
-        match self.smoothed_microseconds.load(Relaxed) {
-            0 => FIRST_PROBE,
-            smoothed => {
-                let usual = 2 * smoothed + 4 * self.deviation_microseconds.load(Relaxed);
-                EARLIEST_PROBE + Duration::from_micros(usual.into())
-            }
-        }
+        self.0.map_or(FIRST_PROBE, |(smoothed, deviation)| {
+            EARLIEST_PROBE + 2 * smoothed + 4 * deviation
+        })
     }
 }

@@ -26,8 +26,8 @@ pub trait Environment {
     fn shared_queue_domain(&mut self, shared_queue: u32) -> Option<u32>;
     /// Reports an asynchronous event.
     fn raise(&mut self, event: AsyncEventKind);
-    /// Sends a datagram, or loses it.
-    fn send_datagram(&mut self, address: &Self::Address, header: &Header, payload: &[u8]);
+    /// Sends a datagram, or loses it. Returns false if it must wait, since the link is full.
+    fn send_datagram(&mut self, address: &Self::Address, header: &Header, payload: &[u8]) -> bool;
 }
 
 /// Why a queue pair dropped a packet without an answer.

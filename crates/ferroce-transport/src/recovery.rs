@@ -6,22 +6,26 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferroce_types::{Instant, Mtu};
+use ferroce_types::Instant;
 
-use crate::Congestion;
+use crate::Path;
+use crate::path::{Burst, Share};
 
 const LOSSLESS_PROBE: Duration = Duration::from_millis(2);
 const LATEST_PROBE: Duration = Duration::from_secs(1);
 /// Timers on a busy host fire late, so a shorter timeout would fail healthy connections.
 const LEAST_TIMEOUT: Duration = Duration::from_millis(16);
+/// Silence is more often a peer that was not scheduled than a loss, so this many probes cost nothing
+/// but a packet.
+const TAIL_PROBES: u32 = 3;
 
 /// What a timer asks the requester to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Expiry {
-    /// Send the oldest packet again, free of charge.
-    Probe,
-    /// The same, at the cost of one retry.
-    Timeout,
+    /// Send the newest packet again. The answer shows whether any is missing.
+    TailProbe,
+    /// Go back to the oldest packet, which counts as lost.
+    Repeat,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -31,34 +35,40 @@ struct Silence {
     probes: u32,
 }
 
+/// A burst whose round trip is being timed.
+#[derive(Clone, Copy, Debug)]
+struct Sample {
+    end: u64,
+    sent_at: Instant,
+    is_fresh: bool,
+}
+
 /// Loss recovery for one requester. Sequence numbers are widened to 64 bits.
 #[derive(Debug, Default)]
 pub(crate) struct Recovery {
-    /// The path, if it can lose packets.
-    path: Option<Arc<Congestion>>,
-    counted_busy: bool,
+    /// Its part of the path, if that can lose packets.
+    share: Option<Share>,
     /// On a lossless link, packets before this one may have been dropped.
     suspect_until: u64,
-    /// Losses before this packet belong to an episode that has already shrunk the window.
-    episode_end: u64,
-    sample: Option<(u64, Instant)>,
+    sample: Option<Sample>,
     silence: Option<Silence>,
     /// Only one packet goes out until the peer answers.
     probing: bool,
+    /// The next packet is a probe, and waits for no window.
+    owes_probe: bool,
     pub(crate) not_ready_until: Option<Instant>,
     pub(crate) timeouts: u8,
     pub(crate) not_ready_answers: u8,
 }
 
 impl Recovery {
-    pub(crate) fn set_path(&mut self, path: Option<Arc<Congestion>>) {
-        self.set_busy(false);
-        self.path = path;
+    pub(crate) fn set_path(&mut self, path: Option<Arc<Path>>) {
+        self.share = path.map(Share::new);
     }
 
     #[inline]
     pub(crate) fn is_lossy(&self) -> bool {
-        self.path.is_some()
+        self.share.is_some()
     }
 
     /// Whether silence about the packet `oldest` means anything.
@@ -73,29 +83,56 @@ impl Recovery {
         !self.is_timed(oldest) && !self.probing && self.not_ready_until.is_none()
     }
 
+    /// Whether the peer has been silent for longer than one lost packet explains.
+    pub(crate) fn is_unanswered(&self) -> bool {
+        self.probing || self.silence.is_some_and(|silence| silence.probes >= TAIL_PROBES)
+    }
+
     pub(crate) fn suspect(&mut self, until: u64) {
         self.suspect_until = until;
     }
 
-    /// The packets that may be in flight.
+    /// The packets that may be in flight, whatever the path allows.
     #[inline]
-    pub(crate) fn window(&self, mtu: Mtu) -> u64 {
-        match &self.path {
-            _ if self.probing => 1,
-            Some(path) => path.share(mtu),
-            // A quarter of the sequence space keeps "ahead" and "behind" apart.
-            None => 1 << 22,
+    pub(crate) fn window(&self) -> u64 {
+        // A quarter of the sequence space keeps "ahead" and "behind" apart.
+        if self.probing { 1 } else { 1 << 22 }
+    }
+
+    /// How many bytes of `burst` the path takes now, with `in_flight` packets ahead of it. With
+    /// none, the queue pair `number` waits for its turn.
+    pub(crate) fn admit(&mut self, number: u32, burst: Burst, in_flight: u64) -> Option<u32> {
+        let is_probe = std::mem::take(&mut self.owes_probe);
+        let Some(share) = self.share.as_mut().filter(|_| !is_probe) else {
+            return Some(burst.length);
+        };
+        let length = share.admit(number, burst);
+        if length.is_none() && in_flight == 0 {
+            // The peer cannot answer what has not been sent.
+            self.silence = None;
         }
+        length
+    }
+
+    /// Whether the unreliable queue pair `number` may send. If not, it waits for its turn.
+    pub(crate) fn admit_unreliable(&mut self, number: u32) -> bool {
+        self.share.as_mut().is_none_or(|share| share.admit_unreliable(number))
     }
 
     /// Notes that packets up to `end` are in flight; `fresh` if they were never sent before.
-    pub(crate) fn handle_sent(&mut self, now: Instant, timeout: u8, end: u64, fresh: bool) {
-        self.set_busy(true);
-        if fresh && self.sample.is_none() {
-            self.sample = Some((end, now));
+    pub(crate) fn handle_sent(&mut self, now: Instant, timeout: u8, end: u64, is_fresh: bool) {
+        if self.sample.is_none_or(|sample| sample.end == end) {
+            self.sample = Some(Sample { end, sent_at: now, is_fresh });
         }
+        self.await_answer(now, timeout);
+    }
+
+    /// Starts the timers, unless they run.
+    pub(crate) fn await_answer(&mut self, now: Instant, timeout: u8) {
         if self.silence.is_none() {
-            self.silence = Some(self.silence_from(now, timeout));
+            let (probe_at, timeout_at) =
+                (now + self.probe_interval(), self.timeout_from(now, timeout));
+            self.silence = Some(Silence { probe_at, timeout_at, probes: 0 });
         }
     }
 
@@ -104,25 +141,31 @@ impl Recovery {
     pub(crate) fn handle_progress(&mut self) {
         self.timeouts = 0;
         self.not_ready_answers = 0;
-        self.probing = false;
+        (self.probing, self.owes_probe) = (false, false);
         self.silence = None;
     }
 
-    /// Notes that `bytes` more, and all packets before `acknowledged`, arrived.
-    pub(crate) fn handle_delivery(&mut self, now: Instant, acknowledged: u64, bytes: u64) {
-        let Some(path) = &self.path else { return };
-        path.handle_delivery(bytes);
-        if let Some((_, sent_at)) = self.sample.take_if(|(end, _)| acknowledged >= *end) {
-            path.handle_round_trip(now - sent_at);
+    /// Notes that the packets before `acknowledged` have arrived, and those up to `next` may yet.
+    pub(crate) fn handle_delivery(&mut self, now: Instant, acknowledged: u64, next: u64) {
+        let Some(share) = &mut self.share else { return };
+        share.release(next - acknowledged, Some(now));
+        if let Some(sample) = self.sample.take_if(|sample| acknowledged >= sample.end) {
+            share.path().handle_round_trip(now - sample.sent_at, sample.is_fresh);
         }
     }
 
-    /// Notes that packets before `highest` go out again, with the one that is known to be `lost`.
-    pub(crate) fn handle_resend(&mut self, lost: Option<u64>, highest: u64) {
+    /// Notes that `packet` was lost, or marked by a congested switch.
+    pub(crate) fn handle_congestion(&mut self, now: Instant, packet: u64) {
+        if let Some(share) = &mut self.share {
+            share.handle_congestion(now, packet);
+        }
+    }
+
+    /// Notes that whatever is in flight will be sent again, or never.
+    pub(crate) fn handle_rewind(&mut self) {
         self.sample = None;
-        if let Some(path) = self.path.as_ref().filter(|_| lost >= Some(self.episode_end)) {
-            path.handle_loss();
-            self.episode_end = highest;
+        if let Some(share) = &mut self.share {
+            share.release(0, None);
         }
     }
 
@@ -131,9 +174,7 @@ impl Recovery {
         self.not_ready_until = Some(now + not_ready_delay(code));
         self.not_ready_answers = self.not_ready_answers.saturating_add(1);
         self.timeouts = 0;
-        self.sample = None;
         self.silence = None;
-        self.set_busy(false);
     }
 
     #[inline]
@@ -144,63 +185,43 @@ impl Recovery {
         })
     }
 
-    /// Advances the timers, and says what is due. Returns the probes sent before, too.
-    pub(crate) fn expire(&mut self, now: Instant, timeout: u8) -> Option<(Expiry, u32)> {
+    /// Advances the timers, and says what is due.
+    pub(crate) fn expire(&mut self, now: Instant, timeout: u8) -> Option<Expiry> {
         self.not_ready_until.take_if(|until| *until <= now);
         if self.not_ready_until.is_some() || self.deadline()? > now {
             return None;
         }
-        let interval = self.probe_interval();
-        let silence = self.silence.as_mut()?;
-        let probes = silence.probes;
-        silence.probes = probes.saturating_add(1);
-        silence.probe_at = now + (interval * (2 << probes.min(12))).min(LATEST_PROBE);
-        self.probing = true;
-        if silence.timeout_at.is_none_or(|timeout_at| timeout_at > now) {
-            return Some((Expiry::Probe, probes));
+        let Silence { mut timeout_at, probes, .. } = self.silence?;
+        let timed_out = timeout_at.is_some_and(|timeout_at| timeout_at <= now);
+        if timed_out {
+            timeout_at = self.timeout_from(now, timeout);
+            // An adapter would answer for a process that is stopped.
+            let is_paused = self.share.as_ref().is_some_and(|share| share.path().is_paused(now));
+            self.timeouts = if is_paused { 0 } else { self.timeouts + 1 };
         }
-        silence.timeout_at = timeout_duration(timeout).map(|timeout| now + timeout);
-        self.timeouts += 1;
-        Some((Expiry::Timeout, probes))
+        let interval = self.probe_interval();
+        let probe_at = now + (interval * (2 << probes.min(12))).min(LATEST_PROBE.max(interval));
+        self.silence = Some(Silence { probe_at, timeout_at, probes: probes.saturating_add(1) });
+        self.owes_probe = true;
+        self.probing |= timed_out || probes >= TAIL_PROBES || !self.is_lossy();
+        Some(if self.probing { Expiry::Repeat } else { Expiry::TailProbe })
     }
 
-    /// Stops all timers, and leaves the window to others.
+    /// Stops all timers.
     pub(crate) fn stop(&mut self) {
         self.silence = None;
         self.not_ready_until = None;
-        self.set_busy(false);
-    }
-
-    #[inline]
-    pub(crate) fn set_busy(&mut self, busy: bool) {
-        if let Some(path) = self.path.as_ref().filter(|_| busy != self.counted_busy) {
-            if busy {
-                path.enter()
-            } else {
-                path.leave()
-            }
-            self.counted_busy = busy;
-        }
     }
 
     fn probe_interval(&self) -> Duration {
-        self.path.as_ref().map_or(LOSSLESS_PROBE, |path| path.probe_interval())
+        self.share.as_ref().map_or(LOSSLESS_PROBE, |share| share.path().probe_interval())
     }
 
-    fn silence_from(&self, now: Instant, timeout: u8) -> Silence {
-        let timeout_at = timeout_duration(timeout).map(|timeout| now + timeout);
-        Silence { probe_at: now + self.probe_interval(), timeout_at, probes: 0 }
+    /// Programs choose timeouts for a fabric, so they are stretched to what the path needs.
+    fn timeout_from(&self, now: Instant, exponent: u8) -> Option<Instant> {
+        let least = LEAST_TIMEOUT.max(self.probe_interval());
+        (exponent != 0).then(|| now + Duration::from_nanos(4096 << exponent).max(least))
     }
-}
-
-impl Drop for Recovery {
-    fn drop(&mut self) {
-        self.set_busy(false);
-    }
-}
-
-fn timeout_duration(exponent: u8) -> Option<Duration> {
-    (exponent != 0).then(|| Duration::from_nanos(4096 << exponent).max(LEAST_TIMEOUT))
 }
 
 /// Code 1 is 10 µs and code 2 is 20 µs. From there the times go up by turns to 1.5 times and to

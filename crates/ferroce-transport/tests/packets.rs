@@ -86,7 +86,7 @@ impl Environment for World {
         self.events.push(event);
     }
 
-    fn send_datagram(&mut self, (): &(), _: &Header, _: &[u8]) {
+    fn send_datagram(&mut self, (): &(), _: &Header, _: &[u8]) -> bool {
         unreachable!("an RC queue pair sends no datagrams");
     }
 }

@@ -12,8 +12,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use crc32fast::Hasher;
 
-use crate::grh;
 use crate::packet::{BASE_HEADER_LENGTH, ICRC_LENGTH, MAX_LENGTH};
+use crate::{Header, Service, grh};
 
 /// The CRC-32 polynomial. Here and below, the highest bit is the coefficient of x⁰.
 const POLYNOMIAL: u32 = 0xedb8_8320;
@@ -90,8 +90,8 @@ impl Envelope {
 
     /// Returns the IPv4 ID that makes the ICRC of `packet` right, or `None` if it is damaged.
     ///
-    /// `expected_id` is tried first, and is the answer on IPv6. Since any ID will do, one damaged
-    /// IPv4 packet in 65,536 passes.
+    /// `expected_id` is tried first, and is the answer on IPv6. One damaged IPv4 packet in
+    /// 65,536 has such an ID, so [`Senders`] must say whether it is a likely one.
     #[inline]
     pub fn check(&self, expected_id: u16, packet: &[u8]) -> Option<u16> {
         if packet.len() != self.length || packet.len() < BASE_HEADER_LENGTH + ICRC_LENGTH {
@@ -125,6 +125,57 @@ impl Envelope {
         }
         let change = multiply(difference, *REWIND.get(self.length / 4)?);
         u16::try_from(change).ok().map(u16::swap_bytes)
+    }
+}
+
+/// Which IPv4 IDs each recent sender uses.
+///
+/// A socket that forbids fragments, as ferroce's do, sends 0 and counts only through the segments of
+/// one datagram. Adapters and Soft-RoCE run counters, so a message's packets have IDs that are close.
+#[derive(Debug)]
+pub struct Senders(Box<[Option<Habit>; 256]>);
+
+#[derive(Clone, Copy, Debug)]
+struct Habit {
+    source: SocketAddr,
+    /// How often it has sent ID 0 since it last sent a large one.
+    zeros: u8,
+    /// The destination, kind and ID of its last packet.
+    last: (u32, bool, u16),
+}
+
+impl Default for Senders {
+    fn default() -> Self {
+        Self(Box::new([None; _]))
+    }
+}
+
+impl Senders {
+    const MOST_SEGMENTS: u16 = 64;
+    const CONVINCING_ZEROS: u8 = 8;
+    /// A counter may serve other traffic too.
+    const LARGEST_STEP: u16 = 1024;
+
+    /// Whether `source` is likely to have given this `id` to a packet. One that is not is forgotten,
+    /// so a sender that has changed loses one packet.
+    #[inline]
+    pub fn admit(&mut self, source: SocketAddr, header: &Header, id: u16) -> bool {
+        let IpAddr::V4(address) = source.ip() else { return true };
+        let slot = &mut self.0[usize::from(address.octets()[3] ^ source.port() as u8)];
+        let (destination, is_response) = (header.destination_qp, header.operation.is_response());
+        let last = (destination, is_response, id);
+        let habit = slot.take().filter(|habit| habit.source == source);
+        let habit = habit.unwrap_or(Habit { source, zeros: 0, last });
+        let is_small = id < Self::MOST_SEGMENTS;
+        let continues = !header.first
+            && matches!(header.service, Service::Rc | Service::Xrc)
+            && (habit.last.0, habit.last.1) == (destination, is_response);
+        let step = (id.wrapping_sub(habit.last.2) as i16).unsigned_abs();
+        let is_likely = is_small
+            || habit.zeros < Self::CONVINCING_ZEROS && (!continues || step <= Self::LARGEST_STEP);
+        let zeros = if is_small { habit.zeros.saturating_add((id == 0).into()) } else { 0 };
+        *slot = is_likely.then_some(Habit { source, zeros, last });
+        is_likely
     }
 }
 

@@ -5,7 +5,7 @@ mod support;
 use std::net::SocketAddr;
 
 use ferroce_types::{RemoteAddress, Tag};
-use ferroce_wire::icrc::Envelope;
+use ferroce_wire::icrc::{Envelope, Senders};
 use ferroce_wire::packet::{self, Malformed};
 use ferroce_wire::{Acknowledgement, Header, Nak, Operation, Psn, Service, grh};
 use support::{Captured, Noise, capture, capture_names};
@@ -222,4 +222,24 @@ fn source_ports_follow_flow_labels() {
     assert_eq!(grh::source_port(0xf_ffff), 0xffc0);
     assert_eq!(grh::source_port(grh::flow_label_of_source_port(0xc123)), 0xc123);
     assert_eq!(grh::flow_label_of_queue_pairs(0x10_0000, 0x11), 0x11);
+}
+
+#[test]
+fn only_the_ids_that_a_sender_is_likely_to_use_are_admitted() {
+    let (mut senders, source) = (Senders::default(), "192.0.2.1:50000".parse().unwrap());
+    let (first, middle) = (Header { first: true, ..Header::default() }, Header::default());
+    let mut admitted = |history: &[u16], header: &Header| {
+        let is_admitted = |&id: &u16| {
+            // An unlikely ID has the sender forgotten, and so does another sender in its place.
+            senders.admit("192.0.2.1:50256".parse().unwrap(), &first, 0);
+            history.iter().for_each(|&id| assert!(senders.admit(source, &first, id)));
+            senders.admit(source, header, id)
+        };
+        (0..=u16::MAX).step_by(16).filter(is_admitted).count() * 16
+    };
+    assert_eq!(admitted(&[], &middle), 65_536);
+    assert_eq!(admitted(&[0; 8], &first), 64);
+    assert_eq!(admitted(&[30_000], &first), 65_536);
+    assert!(admitted(&[30_000], &middle) < 2200);
+    assert!((0..=u16::MAX).all(|id| senders.admit(source, &middle, id)), "a counter wraps");
 }

@@ -112,7 +112,7 @@ fn processors() -> Finding {
 
 fn wire(host: &Host) -> Vec<Finding> {
     if let Err(error) = host.open_wire() {
-        let remedy = "only this host can be reached; --udp-port N on every host avoids the clash";
+        let remedy = "only this host can be reached; allow UDP sockets";
         return vec![Finding::broken("UDP port", error.cause(), remedy)];
     }
     let capacity = host.wire_capacity();
@@ -124,7 +124,16 @@ fn wire(host: &Host) -> Vec<Finding> {
             format!("sysctl net.core.rmem_max={FULL_BUFFER} net.core.wmem_max={FULL_BUFFER}");
         Finding::slow("socket buffer", format_args!("{fact} limits the data in flight"), remedy)
     };
-    vec![Finding::fine("UDP port", "it can be opened, for other hosts"), buffer]
+    let port = if host.standing().is_some_and(|standing| standing.has_standard_port) {
+        Finding::fine("UDP port", "it can be opened, for other hosts")
+    } else {
+        let (first, last) = ferroce_engine::OWN_PORTS.into_inner();
+        let fact = "another user or program has RoCE's, so only ferroce peers are in reach";
+        let remedy =
+            format_args!("let ports {first} to {last} through, or use --udp-port N on every host");
+        Finding::slow("UDP port", fact, remedy)
+    };
+    vec![port, buffer]
 }
 
 fn device(device: &Device) -> Finding {

@@ -40,7 +40,7 @@ pub(super) fn check(engine: &Engine<Host>, text: &str) -> Outcome<Vec<Finding>> 
         Ok(_) => Finding::fine("peer", format_args!("{address} accepts a connection, in {time}")),
         Err(error) if error.kind() == ErrorKind::Refused => Finding::fine(
             "peer",
-            format_args!("{ip} speaks RoCEv2: it refuses port {}, in {time}", address.port()),
+            format_args!("{ip} is in reach: it refuses port {}, in {time}", address.port()),
         ),
         Err(error) if error.kind() == ErrorKind::TimedOut => Finding::broken(
             "peer",

@@ -172,7 +172,8 @@ impl Client {
                 "nothing listens on that port: run `ferroce ping --listen` there".into()
             }
             Some(ErrorKind::TimedOut) => format!(
-                "no answer in {:?}: run `ferroce ping --listen` there, and let UDP port 4791 through",
+                "no answer in {:?}: run `ferroce ping --listen` there, and let UDP port 4791 through, \
+                 and 61000 to 65535 if another user has that",
                 self.timeout
             ),
             _ => error.to_string(),

@@ -67,6 +67,7 @@ impl Connections {
         connection.expect(State::RequestSent)?;
         let xrc = connection.qp_type == QpType::XrcSend;
         let remote_qp = if xrc { reply.local_context } else { reply.qp_number };
+        self.lose_predecessor(environment, reply.guid, (reply.local_id, remote_qp), reply.qkey);
         if self.by_remote_id.contains_key(&(reply.guid, reply.local_id)) {
             bail!(EPROTO, "another connection has peer {:#x}", reply.local_id);
         }

@@ -58,14 +58,12 @@ impl Connections {
         let local_id = self.unused_id(environment)?;
         let parameters = offer.parameters;
         let retry_count = parameters.retry_count.min(MAX_QP_RETRIES);
-        // Probes would follow one path only, and end a connection that can migrate.
-        let is_watched = !proposal.primary.way.local && proposal.alternate.is_none();
         let mut request = Request {
             local_id,
             vendor_id: offer.ece.vendor_id & LOW_24_BITS,
             service_id: path.service_id,
             guid: proposal.guid,
-            qkey: if is_watched { environment.mark() } else { 0 },
+            qkey: if proposal.primary.way.local { 0 } else { environment.mark() },
             qp_number: parameters.qp_number & LOW_24_BITS,
             initiator_depth: parameters.initiator_depth,
             remote_response_timeout: RESPONSE_TIMEOUT,
@@ -156,6 +154,8 @@ impl Connections {
         if request.local_id == 0 {
             bail!(EPROTO, "its communication ID is 0");
         }
+        let numbers = (request.local_id, request.qp_number);
+        self.lose_predecessor(environment, request.guid, numbers, request.qkey);
         if let Some(&known) = self.by_remote_id.get(&(request.guid, request.local_id)) {
             // Once the REP is out, its own timer makes up for a loss.
             if self.get(known).state == State::RequestReceived {

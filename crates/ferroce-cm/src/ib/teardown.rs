@@ -1,5 +1,7 @@
 //! How connections end: REJ, DREQ, DREP, destruction, and the peer's death.
 
+use std::net::IpAddr;
+
 use ferroce_types::{QpType, Result, bail, ensure};
 use ferroce_wire::mad::{
     DisconnectReply, DisconnectRequest, Reject, RejectReason, SidrReply, SidrStatus, Subject,
@@ -7,7 +9,7 @@ use ferroce_wire::mad::{
 
 use super::connection::{Connection, State};
 use super::{Connections, Notice, answer, padded};
-use crate::{Environment, Incoming, RemotePeer};
+use crate::{Environment, Incoming, Recipient, RemotePeer};
 
 impl Connections {
     /// Sends a REJ, or the SIDR_REP that refuses a lookup.
@@ -193,12 +195,62 @@ impl Connections {
     pub(crate) fn remote_peer(&self, local_id: u32) -> Option<RemotePeer> {
         let Connection { way, qp_type, remote_id, peer_mark, .. } = **self.all.get(&local_id)?;
         let block = (remote_id >> super::RANDOM_BITS) as u16;
-        // An XRC connection may outlive its target's id.
-        (!way.local && matches!(qp_type, QpType::Rc | QpType::Uc)).then_some(RemotePeer {
+        (!way.local && qp_type != QpType::Ud).then_some(RemotePeer {
             envelope: way.envelope,
             block,
             mark: peer_mark,
         })
+    }
+
+    /// Acts on what the kernel at `host` would have said about `port`, or on the cause for silence.
+    pub(crate) fn end_requests(
+        &mut self,
+        environment: &mut dyn Environment,
+        host: IpAddr,
+        port: u16,
+        unreachable: Option<&str>,
+    ) {
+        let waits = |connection: &Connection| {
+            matches!(connection.state, State::RequestSent | State::LookupSent)
+                && connection.way.envelope.destination == host
+                && matches!(connection.service, Recipient::Service { port: own, .. } if own == port)
+        };
+        let ids = self.deadlines.iter().map(|&(_, local_id)| local_id);
+        for local_id in ids.filter(|id| waits(&self.all[id])).collect::<Vec<_>>() {
+            let notice = match (unreachable, self.get(local_id).state) {
+                (Some(cause), _) => Notice::Unanswered { cause: cause.into() },
+                (None, State::LookupSent) => {
+                    let status = SidrStatus::UNSUPPORTED;
+                    Notice::LookupAnswered(Box::new(SidrReply { status, ..SidrReply::default() }))
+                }
+                (None, _) if self.ask_again(environment, local_id) => continue,
+                (None, _) => Notice::Rejected {
+                    reason: RejectReason::INVALID_SERVICE_ID,
+                    private_data: Reject::default().private_data.into(),
+                    cause: format!("rejected by {host}: nothing listens on port {port} there"),
+                },
+            };
+            self.close(local_id);
+            self.tell(local_id, notice);
+        }
+    }
+
+    /// Ends the connections that have the ID or queue pair of a peer with this `mark`, if they are
+    /// with an earlier process. Only its death can have freed those.
+    pub(super) fn lose_predecessor(
+        &mut self,
+        environment: &mut dyn Environment,
+        guid: u64,
+        (id, qp_number): (u32, u32),
+        mark: u32,
+    ) {
+        let found = [self.by_remote_id.get(&(guid, id)), self.by_remote_qp.get(&(guid, qp_number))];
+        for local_id in found.map(Option::<&u32>::copied).into_iter().flatten() {
+            let known = self.get(local_id).peer_mark;
+            if known != mark && known != 0 && mark != 0 {
+                self.lose_peer(environment, local_id, "the peer's process has ended");
+            }
+        }
     }
 
     pub(crate) fn handle_peer_death(&mut self, environment: &mut dyn Environment, block: u16) {

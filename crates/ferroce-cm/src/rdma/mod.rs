@@ -116,7 +116,7 @@ impl Manager {
         self.connections.has_peer(block)
     }
 
-    /// The other end of an id's RC or UC connection, if that is on another host.
+    /// The other end of an id's connection, if that is on another host.
     pub fn remote_peer(&self, id: Id) -> Option<crate::RemotePeer> {
         self.connections.remote_peer(self.endpoints.any(id).ok()?.connection?)
     }
@@ -124,9 +124,22 @@ impl Manager {
     /// Ends one id's connection, as if its peer's process had died.
     pub fn handle_peer_loss(&mut self, environment: &mut dyn Environment, id: Id) {
         if let Some(connection) = self.endpoints.any(id).ok().and_then(|found| found.connection) {
-            self.connections.lose_peer(environment, connection, "the peer no longer answers");
+            self.connections.lose_peer(environment, connection, "the peer's process has ended");
             self.take_notices(environment);
         }
+    }
+
+    /// Ends the wait of the requests to `port` at `host`. They are refused, as nobody listens there,
+    /// or else `unreachable` for this cause.
+    pub fn end_requests(
+        &mut self,
+        environment: &mut dyn Environment,
+        host: std::net::IpAddr,
+        port: u16,
+        unreachable: Option<&str>,
+    ) {
+        self.connections.end_requests(environment, host, port, unreachable);
+        self.take_notices(environment);
     }
 
     /// Tears down the ids of a device that is gone. Each can then only be queried and destroyed.

@@ -311,17 +311,20 @@ fn mads_say_whom_they_are_for() {
     let Message::Request(sent) = request.message() else { panic!() };
     let (destination, sender) = ("198.18.0.2".parse().unwrap(), sent.local_id);
     let service = Recipient::Service { space: Tcp, port: 7471, destination, sender };
-    assert_eq!((request.recipient, recipient(&request.mad)), (service, Ok(service)));
+    assert_eq!((request.recipient, recipient(&request.mad).map(|it| it.0)), (service, Ok(service)));
 
     world.server.receive(&request).unwrap();
     let server = world.server.request().id;
     world.server.accept(server).unwrap();
     let (reply, owner) = (world.server.sent(), Recipient::Communication(sender));
-    assert_eq!((reply.recipient, recipient(&reply.mad)), (owner, Ok(owner)));
+    assert_eq!((reply.recipient, recipient(&reply.mad).map(|it| it.0)), (owner, Ok(owner)));
 
     call!(world.client, destroy_id(client)).unwrap();
     let withdrawal = world.client.sent();
     assert_eq!(withdrawal.recipient, service);
-    assert_eq!(recipient(&withdrawal.mad), Ok(Recipient::HolderOfRequest { sender }));
+    assert_eq!(
+        recipient(&withdrawal.mad).map(|it| it.0),
+        Ok(Recipient::HolderOfRequest { sender })
+    );
     assert_eq!(errno(recipient(&[0; 256])), Errno::EPROTO);
 }

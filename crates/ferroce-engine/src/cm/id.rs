@@ -262,7 +262,7 @@ impl<P: Platform> Id<P> {
                     continue;
                 };
                 groups.into_iter().for_each(Group::detach);
-                world.keepalive.forget(key);
+                self.engine.unwatch_peer(key);
                 id.destroyed.store(true, Relaxed);
                 channel.dismiss(&id, id.unread.load(Relaxed));
             }

@@ -8,7 +8,6 @@ mod connection;
 mod early;
 mod event;
 mod id;
-mod keepalive;
 mod multicast;
 mod names;
 mod ports;
@@ -22,17 +21,19 @@ pub use event::{Event, Receipt};
 pub use ferroce_cm::{Addresses, EventDetail, IdOption};
 use ferroce_cm::{Envelope, Incoming, Recipient};
 use ferroce_subnet::Administrator;
+use ferroce_types::cm::EventKind;
 use ferroce_types::{Instant, Result};
 pub use id::{Id, Location};
 use rustc_hash::FxHashMap;
 
 use self::early::EarlyRequests;
 use self::id::Entry;
-use self::keepalive::Keepalive;
 use self::names::Service;
 use self::ports::Ports;
 use self::routing::Router;
+pub(crate) use self::routing::flow_of;
 use self::world::World;
+use crate::remote::{Verdict, unreachable_cause};
 use crate::{Device, DropCause, Engine, Origin, Parcel, Platform, lock};
 
 /// How often an exiting process yields to a thread that holds the lock, before it gives up.
@@ -46,7 +47,6 @@ struct State<P: Platform> {
     entries: FxHashMap<ferroce_cm::Id, Entry<P>>,
     ports: Ports<P>,
     router: Router<P>,
-    keepalive: Keepalive,
     /// This process's copy of the subnet's administrator, once it has been asked.
     administrator: Option<Administrator>,
     early: EarlyRequests,
@@ -71,7 +71,6 @@ impl<P: Platform> Default for Manager<P> {
             entries: FxHashMap::default(),
             ports: Ports::default(),
             router: Router::default(),
-            keepalive: Keepalive::default(),
             administrator: None,
             early: EarlyRequests::default(),
             devices: Vec::new(),
@@ -94,7 +93,7 @@ impl<P: Platform> Manager<P> {
     ) {
         let result =
             State::run(lock(&self.0), engine, |Session { machine, mut world, early, .. }| {
-                let recipient = ferroce_cm::recipient(parcel.payload)?;
+                let (recipient, introduction) = ferroce_cm::recipient(parcel.payload)?;
                 if world.router.hand_on(engine, world.ports, recipient, parcel) {
                     return Ok(());
                 }
@@ -120,6 +119,9 @@ impl<P: Platform> Manager<P> {
                     traffic_class: flow.traffic_class,
                 };
                 let local = matches!(parcel.origin, Origin::Local | Origin::RelayedLocal);
+                if let Some((id, qkey)) = introduction.filter(|_| !local) {
+                    engine.meet(flow, id, qkey);
+                }
                 machine.handle_mad(&mut world, &Incoming { mad: parcel.payload, envelope, local })
             });
         if let Err(error) = result {
@@ -137,16 +139,28 @@ impl<P: Platform> Manager<P> {
         state.alarm = None;
         State::run(state, engine, |Session { machine, mut world, .. }| {
             machine.handle_timeout(&mut world);
-            for id in world.keepalive.handle_timers(engine) {
-                machine.handle_peer_loss(&mut world, id);
+            for verdict in engine.take_verdicts() {
+                match verdict {
+                    Verdict::Dead(id) => machine.handle_peer_loss(&mut world, id),
+                    Verdict::Refused(host, port) => {
+                        machine.end_requests(&mut world, host, port, None)
+                    }
+                    Verdict::Unreachable(host, port) => {
+                        machine.end_requests(
+                            &mut world,
+                            host,
+                            port,
+                            Some(&unreachable_cause(host)),
+                        );
+                    }
+                }
             }
         });
     }
 
-    pub fn handle_probe(&self, engine: &Arc<Engine<P>>, parcel: &Parcel<'_>) {
-        State::run(lock(&self.0), engine, |session| {
-            session.world.keepalive.handle_probe(engine, parcel)
-        });
+    /// Whether other hosts' requests for `port` are for this process.
+    pub fn listens_on(&self, port: u16) -> bool {
+        lock(&self.0).router.services.keys().any(|binding| binding.address.port() == port)
     }
 
     pub fn handle_peer_death(&self, engine: &Arc<Engine<P>>, blocks: &[u16]) {
@@ -216,18 +230,30 @@ impl<P: Platform> State<P> {
         work: impl FnOnce(Session<'_, P>) -> T,
     ) -> T {
         let state = &mut *guard;
-        let Self { machine, entries, ports, router, keepalive, administrator, early, .. } = state;
-        let world = World { engine, ports, router, keepalive, administrator };
+        let Self { machine, entries, ports, router, administrator, early, .. } = state;
+        let world = World { engine, ports, router, administrator };
         let result = work(Session { machine, entries, early, world });
         router.forget_idle_links(engine.platform(), |alias| machine.has_peer(alias));
         let absent = router.take_absent();
         if !absent.is_empty() {
-            let mut world = World { engine, ports, router, keepalive, administrator };
+            let mut world = World { engine, ports, router, administrator };
             machine.handle_peer_death(&mut world, &absent);
         }
         let mut unannounced: Option<Arc<Channel<P>>> = None;
         while let Some(event) = state.machine.poll_event() {
-            state.keepalive.follow(engine.platform(), &state.machine, event.id, event.kind);
+            match event.kind {
+                EventKind::ConnectRequest | EventKind::ConnectResponse => {
+                    if let Some(peer) = state.machine.remote_peer(event.id) {
+                        engine.watch_peer(event.id, peer);
+                    }
+                }
+                EventKind::ConnectError
+                | EventKind::Unreachable
+                | EventKind::Rejected
+                | EventKind::Disconnected
+                | EventKind::DeviceRemoval => engine.unwatch_peer(event.id),
+                _ => {}
+            }
             if let Some(channel) = state.deliver(event)
                 && let Some(earlier) = unannounced.replace(Arc::clone(&channel))
                 && !Arc::ptr_eq(&earlier, &channel)
@@ -235,8 +261,7 @@ impl<P: Platform> State<P> {
                 earlier.announce();
             }
         }
-        let deadlines =
-            [state.machine.poll_timeout(), state.early.deadline(), state.keepalive.deadline()];
+        let deadlines = [state.machine.poll_timeout(), state.early.deadline()];
         if let Some(deadline) = deadlines.into_iter().flatten().min()
             && state.alarm.is_none_or(|alarm| deadline < alarm)
         {

@@ -8,12 +8,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferroce_cm::{Envelope, Outgoing, Recipient};
+use ferroce_cm::{Binding, Envelope, Outgoing, Recipient};
 use ferroce_types::{Error, Instant, Result, error};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::names::{self, Service};
 use super::ports::Ports;
+use crate::remote::Addressee;
 use crate::{Engine, Flow, Link, Origin, Parcel, Platform};
 
 /// A stale owner costs only a relay, since it looks the listener up afresh.
@@ -33,6 +34,8 @@ pub struct Router<P: Platform> {
     relayed: VecDeque<Relayed<P>>,
     /// Blocks that a MAD was for and that nobody has: their owners died before a link was made.
     absent: Vec<u16>,
+    /// What brings other hosts' requests to this process's listeners.
+    pub services: FxHashMap<Binding, P::Claim>,
     /// What the process lacked to send the last MAD.
     pub shortage: Option<Error>,
 }
@@ -60,6 +63,7 @@ impl<P: Platform> Default for Router<P> {
             relayed: VecDeque::new(),
             has_new_alias: false,
             absent: Vec::new(),
+            services: FxHashMap::default(),
             shortage: None,
         }
     }
@@ -74,8 +78,13 @@ impl<P: Platform> Router<P> {
         outgoing: &Outgoing<'_>,
     ) -> Result<Option<u16>> {
         let flow = flow_of(&outgoing.envelope);
+        let addressee = match outgoing.recipient {
+            Recipient::Service { port, .. } => Addressee::Service(port),
+            Recipient::Communication(id) => Addressee::of_queue_pair(id >> 8),
+            Recipient::HolderOfRequest { .. } | Recipient::Anyone => Addressee::Host,
+        };
         if !outgoing.local {
-            return engine.send_management(&flow, outgoing.mad, None).map(|()| None);
+            return engine.send_management(&flow, outgoing.mad, None, addressee).map(|()| None);
         }
         let (link, alias) =
             match self.other_owner(engine, ports, outgoing.recipient, &flow, false)? {
@@ -89,7 +98,7 @@ impl<P: Platform> Router<P> {
                     (own.ok_or_else(|| error!(EIO, "this process has no link to itself"))?, None)
                 }
             };
-        engine.send_management(&flow, outgoing.mad, Some(&link)).map(|()| alias)
+        engine.send_management(&flow, outgoing.mad, Some(&link), addressee).map(|()| alias)
     }
 
     /// Relays a MAD that is for another process. Returns whether it was.

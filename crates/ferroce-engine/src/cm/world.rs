@@ -9,7 +9,6 @@ use ferroce_subnet::{Administrator, Subnet};
 use ferroce_types::cm::PortSpace;
 use ferroce_types::{Errno, Instant, Result, Route};
 
-use super::keepalive::Keepalive;
 use super::ports::Ports;
 use super::routing::{Router, flow_of};
 use crate::{Engine, Platform};
@@ -18,7 +17,6 @@ pub struct World<'a, P: Platform> {
     pub engine: &'a Arc<Engine<P>>,
     pub ports: &'a mut Ports<P>,
     pub router: &'a mut Router<P>,
-    pub keepalive: &'a mut Keepalive,
     pub administrator: &'a mut Option<Administrator>,
 }
 
@@ -66,17 +64,27 @@ impl<P: Platform> Environment for World<'_, P> {
 
     fn claim_port(&mut self, binding: &Binding) -> Result<()> {
         let platform = self.engine.platform();
-        if binding.mode == BindingMode::Listening
-            && !binding.address.ip().is_loopback()
-            && let Err(error) = platform.open_wire()
-        {
-            tracing::warn!("the listener on {} may serve only this host: {error}", binding.address);
+        // The port is open before anybody can learn that it listens.
+        let is_public =
+            binding.mode == BindingMode::Listening && !binding.address.ip().is_loopback();
+        let service = is_public.then(|| platform.adopt_service(binding.address.port()));
+        self.ports.claim(platform, binding)?;
+        match service {
+            Some(Ok(claim)) => drop(self.router.services.insert(*binding, claim)),
+            Some(Err(error)) => {
+                tracing::warn!(
+                    "the listener on {} may serve only this host: {error}",
+                    binding.address
+                );
+            }
+            None => {}
         }
-        self.ports.claim(platform, binding)
+        Ok(())
     }
 
     fn release_port(&mut self, binding: &Binding) {
         self.ports.release(binding);
+        self.router.services.remove(binding);
     }
 
     fn claim_port_block(&mut self, space: PortSpace) -> Result<Option<RangeInclusive<u16>>> {
@@ -112,7 +120,7 @@ impl<P: Platform> Environment for World<'_, P> {
     }
 
     fn mark(&mut self) -> u32 {
-        self.keepalive.mark(self.engine.platform())
+        self.engine.mark()
     }
 
     fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16> {

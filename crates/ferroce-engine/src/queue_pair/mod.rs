@@ -238,6 +238,9 @@ impl<P: Platform> QueuePair<P> {
         let Session { state, surroundings, .. } = &mut session;
         if state.scheduled.take_if(|own| *own == scheduled).is_some() {
             state.transport.handle_timer(surroundings);
+            if let Some(peer) = state.destination.filter(|_| state.transport.is_unanswered()) {
+                self.engine.ask_after(&peer.flow, state.transport.destination_qp());
+            }
             session.settle_migration();
         }
     }

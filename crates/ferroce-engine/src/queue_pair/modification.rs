@@ -101,7 +101,7 @@ impl<P: Platform> QueuePair<P> {
                 if flow.flow_label == 0 {
                     flow.flow_label = default_flow_label(self.number, peer);
                 }
-                Some(self.engine.platform().wire_link(&self.engine.outbound(flow), peer)?)
+                Some(self.engine.wire_link(flow, self.qp_type, peer)?)
             }
         };
         if link.is_none() {

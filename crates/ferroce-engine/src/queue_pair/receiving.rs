@@ -7,8 +7,9 @@ use ferroce_wire::{Header, Operation, Service, grh, packet};
 use super::QueuePair;
 use super::session::{Session, Staged};
 use crate::address::Reach;
+use crate::blocks::block_of;
 use crate::infiniband::describe_datagram;
-use crate::{Arrival, DropCause, Inbox, Link, Origin, Parcel, Platform};
+use crate::{Arrival, DropCause, Flow, Identity, Inbox, Link, Origin, Parcel, Platform};
 
 impl<P: Platform> QueuePair<P> {
     /// Handles the packets at the front of `inbox` that are for it, and answers them together.
@@ -16,7 +17,11 @@ impl<P: Platform> QueuePair<P> {
     pub(crate) fn receive(&self, inbox: &mut impl Inbox<P::Memory>, staged: &mut Staged) {
         let mut session = self.session();
         session.surroundings.staged = Some(staged);
+        let stranger = inbox.stranger();
         loop {
+            if stranger.is_some_and(|sender| self.refuse_impostor(&session, inbox, sender)) {
+                break;
+            }
             let Session { state, surroundings } = &mut session;
             let is_plain = state.probe.is_none()
                 && state.destination.as_ref().is_some_and(|peer| peer.reach == Reach::ThisHost);
@@ -41,6 +46,34 @@ impl<P: Platform> QueuePair<P> {
         if session.state.link.as_ref().is_some_and(Link::is_unsettled) {
             session.settle_promptly();
         }
+    }
+
+    /// Drops the next packet if another user's process has sent it in a name that is not that user's.
+    #[inline(never)]
+    fn refuse_impostor(
+        &self,
+        session: &Session<'_, P>,
+        inbox: &mut impl Inbox<P::Memory>,
+        sender: Identity,
+    ) -> bool {
+        let is_peer = |link: &P::Link| link.identity().is_some_and(|it| sender.speaks_for(it));
+        if session.state.link.as_ref().is_some_and(is_peer) {
+            return false;
+        }
+        let Some(arrival) = inbox.peek() else { return true };
+        if self.qp_type == QpType::Ud && arrival.origin == Origin::Local {
+            // Nobody has the number of a sender that has just ended.
+            let owner = self.engine.block_link(block_of(arrival.header.source_qp));
+            if owner.ok().flatten().as_ref().is_none_or(is_peer) {
+                return false;
+            }
+        }
+        let bounce = arrival.bounce_target();
+        drop(arrival);
+        self.engine.drops().count(DropCause::WrongAddress);
+        bounce.into_iter().for_each(|source_qp| inbox.bounce(source_qp));
+        inbox.advance();
+        true
     }
 
     #[inline(never)]
@@ -148,6 +181,10 @@ impl<P: Platform> QueuePair<P> {
             return Err(DropCause::WrongAddress);
         }
         let Session { state, surroundings, .. } = session;
-        Ok(state.transport.handle_packet(surroundings, header, burst_mtu, &arrival.payload)?)
+        state.transport.handle_packet(surroundings, header, burst_mtu, &arrival.payload)?;
+        if arrival.flow.is_some_and(|flow| flow.traffic_class & Flow::ECN == Flow::ECN) {
+            state.transport.handle_mark(surroundings, header);
+        }
+        Ok(())
     }
 }

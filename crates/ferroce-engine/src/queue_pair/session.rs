@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferroce_transport::{Congestion, Discard, Environment, KeyTable, Receive};
+use ferroce_transport::{Discard, Environment, KeyTable, Path, Receive};
 use ferroce_types::{AsyncEventKind, Completion, CompletionStatus, Instant, QpState};
 use ferroce_wire::Header;
 
@@ -65,20 +65,20 @@ impl<P: Platform> Session<'_, P> {
     pub(super) fn set_link(&mut self, link: Option<P::Link>) {
         let link = link.filter(|link| !link.is_dead());
         let impaired = self.state.probe.as_ref().is_some_and(|probe| probe.is_lossy());
+        let engine = &self.surroundings.qp.engine;
         let path = match (&link, self.state.destination) {
-            (Some(_), Some(Destination { flow, reach }))
-                if reach == Reach::OtherHost || impaired =>
-            {
-                Some(self.surroundings.qp.engine.path_to(flow.destination))
+            (Some(_), Some(Destination { flow, reach: Reach::OtherHost })) => {
+                Some(engine.path_to(&flow, self.state.transport.destination_qp()))
             }
-            (Some(_), _) => None,
-            (None, _) => Some(Arc::new(Congestion::new(0))),
+            (Some(_), _) if !impaired => None,
+            _ => Some(Path::private()),
         };
         // The one that it has knows what is still on the way.
         if !link.as_ref().zip(self.state.link.as_ref()).is_some_and(|(a, b)| a.leads_to_same(b)) {
             self.replace_link(link);
         }
         self.state.transport.set_path(&mut self.surroundings, path);
+        engine.schedule_turns();
     }
 
     pub(super) fn replace_link(&mut self, mut link: Option<P::Link>) {
@@ -148,6 +148,7 @@ impl<P: Platform> Session<'_, P> {
         if let Some(probe) = probe {
             probe.stop(link.as_mut(), self.surroundings.qp.number);
         }
+        self.surroundings.qp.engine.schedule_turns();
         let abandoned = transport.take_abandoned_replies();
         if let Some(link) = link {
             link.revoke(None);
@@ -285,7 +286,7 @@ impl<P: Platform> Environment for Surroundings<'_, P> {
         self.qp.context.raise(event, Some(&self.qp.source));
     }
 
-    fn send_datagram(&mut self, address: &Self::Address, header: &Header, payload: &[u8]) {
-        address.send(header, payload);
+    fn send_datagram(&mut self, address: &Self::Address, header: &Header, payload: &[u8]) -> bool {
+        address.send(header, payload)
     }
 }

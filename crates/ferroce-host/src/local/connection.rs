@@ -133,6 +133,10 @@ impl<S: System<Memory = Region, Segment = Shared, Signal = EventSignal>> Socket<
         self.credentials.process
     }
 
+    fn user(&self) -> u32 {
+        self.credentials.user
+    }
+
     fn is_trusted(&self) -> bool {
         self.is_trusted
     }

@@ -1,5 +1,6 @@
 //! Cuts bursts into packets, and groups those into datagrams for the kernel to cut again.
 
+use std::cell::Cell;
 use std::net::SocketAddr;
 use std::ops::Range;
 
@@ -7,12 +8,21 @@ use ferroce_transport::{Fault, Gather, Memory};
 use ferroce_wire::icrc::Envelope;
 use ferroce_wire::{Header, packet};
 
+use super::system::MAX_SENDS;
+
 /// The most packets that every kernel cuts one datagram into.
 const MAX_SEGMENTS: u16 = 64;
 /// The most that one datagram holds, short of the size at which interfaces give up segmentation.
 const MAX_DATAGRAM: usize = 65_400;
 /// The most that a packet adds to its payload.
 const MAX_OVERHEAD: usize = 48;
+/// A batch with this many bytes gains little from waiting for more.
+const FULL: usize = 48 << 10;
+
+thread_local! {
+    /// The buffer of the last batch that the thread sent, so that an idle peer holds none.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 /// One datagram: consecutive packets of one size, of which the last may be shorter.
 #[derive(Clone, Debug)]
@@ -34,6 +44,31 @@ impl Batch {
     #[inline]
     pub fn filled(&self) -> usize {
         self.runs.last().map_or(0, |run| run.place.end)
+    }
+
+    /// Whether it is worth a system call.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.filled() >= FULL
+            || self.runs.len() >= MAX_SENDS
+            || self.runs.last().is_some_and(|run| run.count == MAX_SEGMENTS)
+    }
+
+    /// Takes out the first `count` runs, and returns how many packets they had.
+    pub fn remove(&mut self, count: usize) -> u64 {
+        let end = self.filled();
+        let packets = self.runs.drain(..count).map(|run| u64::from(run.count)).sum();
+        match self.runs.first().map(|run| run.place.start) {
+            Some(start) => {
+                self.bytes.copy_within(start..end, 0);
+                for Run { place, .. } in &mut self.runs {
+                    *place = place.start - start..place.end - start;
+                }
+            }
+            // A thread that is exiting has lost its own buffer.
+            None => _ = SPARE.try_with(|spare| spare.set(std::mem::take(&mut self.bytes))),
+        }
+        packets
     }
 
     /// Adds `length` bytes as packets of `mtu`; on failure, nothing.
@@ -85,9 +120,9 @@ impl Batch {
         self.bytes[place].copy_from_slice(payload);
     }
 
-    /// Makes each packet of the runs from `first` on a datagram of its own.
-    pub fn separate(&mut self, first: usize) {
-        for run in self.runs.split_off(first) {
+    /// Makes each packet a datagram of its own.
+    pub fn separate(&mut self) {
+        for run in std::mem::take(&mut self.runs) {
             for start in run.place.clone().step_by(run.segment_size) {
                 let place = start..run.place.end.min(start + run.segment_size);
                 self.runs.push(Run { segment_size: place.len(), place, count: 1 });
@@ -112,6 +147,9 @@ impl Batch {
 
     fn reserve(&mut self, more: usize) {
         let needed = self.filled() + more;
+        if self.bytes.is_empty() {
+            self.bytes = SPARE.try_with(Cell::take).unwrap_or_default();
+        }
         if self.bytes.len() < needed {
             self.bytes.resize(needed, 0);
         }

@@ -107,17 +107,14 @@ impl Facts {
         let source = read_address(&receipt.address)?;
         let (mut target, mut segment_size) = (None, receipt.length);
         let (mut hop_limit, mut traffic_class, mut flow_label) = (0, 0, 0);
-        let mut rest = receipt.control();
-        while let Some(length) = at(rest, 0).map(usize::from_ne_bytes) {
-            let [level, name] = [at(rest, WORD)?, at(rest, WORD + 4)?].map(c_int::from_ne_bytes);
-            let value = rest.get(HEADER_LENGTH..length)?;
+        for (level, name, value) in messages(receipt) {
             let number = |offset| at(value, offset).map(u32::from_ne_bytes);
             match (level, name) {
                 (SOL_IP, libc::IP_PKTINFO) => {
                     target = Some((at::<4>(value, 8)?.into(), number(0)?))
                 }
                 (SOL_IPV6, libc::IPV6_PKTINFO) => {
-                    target = Some((at::<16>(value, 0)?.into(), number(16)?));
+                    target = Some((IpAddr::from(at::<16>(value, 0)?).to_canonical(), number(16)?));
                 }
                 (SOL_IP, libc::IP_TTL) | (SOL_IPV6, libc::IPV6_HOPLIMIT) => {
                     hop_limit = number(0)? as u8;
@@ -130,7 +127,6 @@ impl Facts {
                 (SOL_UDP, libc::UDP_GRO) => segment_size = number(0)? as usize,
                 _ => {}
             }
-            rest = rest.get(length.next_multiple_of(WORD)..).unwrap_or_default();
         }
         let (source, source_port, (destination, interface)) = (source.ip(), source.port(), target?);
         let flow = Flow { source, destination, interface, flow_label, hop_limit, traffic_class };
@@ -138,10 +134,35 @@ impl Facts {
     }
 }
 
+/// Where a packet went that drew "port unreachable", if this entry of an error queue says that.
+pub fn closed_port(receipt: &Receipt) -> Option<SocketAddr> {
+    let (.., error) = messages(receipt).find(|&(level, name, _)| {
+        matches!((level, name), (SOL_IP, libc::IP_RECVERR) | (SOL_IPV6, libc::IPV6_RECVERR))
+    })?;
+    let is_refusal = c_int::from_ne_bytes(at(error, 0)?) == libc::ECONNREFUSED;
+    let (destination, reporter) = (read_address(&receipt.address)?, error.get(16..)?);
+    // A router that reports this is a firewall, and knows nothing of the host's ports.
+    let is_from_host = read_address(reporter)?.ip() == destination.ip();
+    (is_refusal && is_from_host).then_some(destination)
+}
+
+/// The level, name and value of each control message.
+#[inline]
+fn messages(receipt: &Receipt) -> impl Iterator<Item = (c_int, c_int, &[u8])> {
+    let mut rest = receipt.control();
+    std::iter::from_fn(move || {
+        let length = usize::from_ne_bytes(at(rest, 0)?);
+        let [level, name] = [at(rest, WORD)?, at(rest, WORD + 4)?].map(c_int::from_ne_bytes);
+        let value = rest.get(HEADER_LENGTH..length)?;
+        rest = rest.get(length.next_multiple_of(WORD)..).unwrap_or_default();
+        Some((level, name, value))
+    })
+}
+
 fn read_address(bytes: &[u8]) -> Option<SocketAddr> {
     let ip = match u16::from_ne_bytes(at(bytes, 0)?).into() {
         libc::AF_INET => IpAddr::from(at::<4>(bytes, 4)?),
-        _ => IpAddr::from(at::<16>(bytes, 8)?),
+        _ => IpAddr::from(at::<16>(bytes, 8)?).to_canonical(),
     };
     Some(SocketAddr::new(ip, u16::from_be_bytes(at(bytes, 2)?)))
 }

@@ -93,7 +93,7 @@ fn set_membership(socket: &Descriptor, (group, interface): Key, member: bool) ->
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        let Some(wire) = self.wire.upgrade().filter(|wire| !wire.ipv4.is_inherited()) else {
+        let Some(wire) = self.wire.upgrade().filter(|wire| !wire.watch_list.is_inherited()) else {
             return;
         };
         let mut groups = lock(&wire.groups);

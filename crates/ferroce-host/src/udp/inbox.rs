@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use ferroce_engine::{Arrival, Inbox, Origin};
 use ferroce_transport::Memory;
-use ferroce_wire::icrc::Envelope;
+use ferroce_wire::icrc::{Envelope, Senders};
 use ferroce_wire::{Header, packet};
 
 use super::control::Facts;
@@ -15,6 +15,7 @@ use super::system::{Receipt, SLOT_SIZE};
 /// The packets that one system call received. Each is checked when its turn comes.
 pub struct WireInbox<'a> {
     counters: &'a Counters,
+    senders: &'a mut Senders,
     port: u16,
     datagrams: std::iter::Zip<std::slice::Iter<'a, Receipt>, std::slice::Chunks<'a, u8>>,
     datagram: Option<Datagram<'a>>,
@@ -35,6 +36,7 @@ struct Datagram<'a> {
 impl<'a> WireInbox<'a> {
     pub(super) fn new(
         counters: &'a Counters,
+        senders: &'a mut Senders,
         port: u16,
         receipts: &'a [Receipt],
         buffer: &'a [u8],
@@ -42,6 +44,7 @@ impl<'a> WireInbox<'a> {
         let datagrams = receipts.iter().zip(buffer.chunks(SLOT_SIZE));
         Self {
             counters,
+            senders,
             port,
             datagrams,
             datagram: None,
@@ -62,7 +65,9 @@ impl<'a> WireInbox<'a> {
                 datagram.rest.split_off(..datagram.facts.segment_size.min(datagram.rest.len()))?;
             let source = datagram.facts.flow.source;
             match packet::parse(bytes) {
-                Ok(packet) if datagram.check(self.port, bytes) => self.packet = Some(packet),
+                Ok(packet) if datagram.check(self.senders, self.port, &packet.0, bytes) => {
+                    self.packet = Some(packet)
+                }
                 Ok(_) => (self.counters.damaged)
                     .lose(1, format_args!("dropped a packet from {source}: its ICRC is wrong")),
                 Err(cause) => match Probe::parse(bytes) {
@@ -95,14 +100,17 @@ impl<'a> WireInbox<'a> {
 impl Datagram<'_> {
     /// Whether the ICRC of the next packet is right.
     #[inline]
-    fn check(&mut self, port: u16, bytes: &[u8]) -> bool {
+    fn check(&mut self, senders: &mut Senders, port: u16, header: &Header, bytes: &[u8]) -> bool {
+        let source = SocketAddr::new(self.facts.flow.source, self.facts.source_port);
+        let is_first = self.envelope.is_none();
         let known = self.envelope.filter(|envelope| envelope.length() == bytes.len());
         let envelope = self.envelope.insert(known.unwrap_or_else(|| {
-            let source = SocketAddr::new(self.facts.flow.source, self.facts.source_port);
             Envelope::new(source, SocketAddr::new(self.facts.flow.destination, port), bytes.len())
         }));
-        let id = envelope.check(self.expected_id, bytes);
-        self.expected_id = id.unwrap_or(self.expected_id).wrapping_add(1);
+        let expected = self.expected_id;
+        let id = envelope.check(expected, bytes);
+        let id = id.filter(|&id| id == expected && !is_first || senders.admit(source, header, id));
+        self.expected_id = id.unwrap_or(expected).wrapping_add(1);
         id.is_some()
     }
 }

@@ -3,109 +3,81 @@
 mod batch;
 mod control;
 mod counters;
+mod gathering;
 mod groups;
 mod inbox;
 mod link;
+mod outbox;
+mod ports;
 mod program;
+mod receiver;
+mod sender;
 mod sockets;
 mod steering;
 mod system;
 #[cfg(test)]
 mod tests;
+mod watch_list;
+mod witness;
 
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 
-use ferroce_engine::Flow;
-use ferroce_types::{Result, ensure, error};
+use ferroce_engine::{Flow, Gate, Standing};
+use ferroce_types::{Result, error};
 use ferroce_wire::packet::UDP_PORT;
+use rustix::event::epoll::EventFlags;
 
-use self::counters::Counters;
 pub use self::counters::WireCounters;
 pub use self::groups::Membership;
 pub use self::inbox::WireInbox;
 pub use self::link::{WireLink, WireOutlet};
-use self::sockets::{Family, Source};
-use self::steering::Steering;
+pub use self::ports::OwnPort;
+use self::ports::Ports;
+pub use self::receiver::News;
+use self::receiver::Receiver;
+use self::sender::Sender;
+use self::sockets::Family;
 pub(crate) use self::system::set_option;
-use self::system::{MAX_RECEIVES, Receipt, SLOT_SIZE};
+use self::watch_list::{WatchList, Watched};
 use crate::descriptor::Descriptor;
 use crate::namespace::Namespace;
 
-/// How many sockets of each family packets leave from. A receiving kernel merges the packets of one
-/// flow and steers them as one, so different processes are best reached from different ports.
-const SOURCES: usize = 8;
-/// A family is busy for this many polls after a packet. The last to have had one stays busy.
-const BUSY_POLLS: u64 = 1024;
-/// A family that is not busy is read once in this many polls.
-const QUIET_INTERVAL: u64 = 16;
-
-/// One process's share of the RoCE port.
+/// One process's sockets for other hosts.
 pub struct Wire {
     namespace: Arc<Namespace>,
-    port: u16,
-    ipv4: Descriptor,
-    ipv6: Result<Descriptor>,
-    sources: [[OnceLock<Arc<Source>>; SOURCES]; 2],
-    receive_capacity: usize,
+    watch_list: Arc<WatchList>,
+    sender: Arc<Sender>,
+    ports: Arc<Ports>,
     receiver: Mutex<Receiver>,
-    steering: Mutex<Steering>,
+    receive_capacity: usize,
     groups: Mutex<groups::Groups>,
-    counters: Arc<Counters>,
-}
-
-struct Receiver {
-    /// Fresh from the kernel, so it takes no memory until it is used.
-    buffer: Vec<u8>,
-    receipts: [Receipt; MAX_RECEIVES],
-    polls: u64,
-    /// The poll at which each family last had a packet.
-    last_busy: [Option<u64>; 2],
-}
-
-impl Receiver {
-    fn is_due(&self, family: Family) -> bool {
-        let [ipv4, ipv6] = self.last_busy;
-        let latest = if ipv6 > ipv4 { Family::V6 } else { Family::V4 };
-        family == latest
-            || self.polls.is_multiple_of(QUIET_INTERVAL)
-            || self.last_busy[family as usize].is_some_and(|last| self.polls - last < BUSY_POLLS)
-    }
 }
 
 impl Wire {
-    /// Starts to receive on port 4791, or on the one in `FERROCE_UDP_PORT`.
+    /// Starts to receive on port 4791, or on the one in `FERROCE_UDP_PORT`, if that can be had.
     pub fn open(namespace: Arc<Namespace>) -> Result<Arc<Self>> {
         let port = port_from(&std::env::var_os("FERROCE_UDP_PORT").unwrap_or_default())?;
-        let ipv4 = sockets::open_receiver(&namespace, Family::V4, port)?;
-        let ipv6 = sockets::open_receiver(&namespace, Family::V6, port)
-            .inspect_err(|error| tracing::info!("other hosts are out of reach by IPv6: {error}"));
-        let receive_capacity = rustix::net::sockopt::socket_recv_buffer_size(&ipv4).unwrap_or(0);
+        let watch_list = Arc::new(WatchList::new()?);
+        let sender = Arc::new(Sender::new(&namespace, &watch_list, port)?);
+        let receive_capacity = sockets::receive_capacity(&namespace)?;
         tracing::debug!(port, receive_capacity, "receiving from other hosts");
         Ok(Arc::new(Self {
-            steering: Mutex::new(Steering::join(&namespace, port)?),
-            receiver: Mutex::new(Receiver {
-                buffer: vec![0; MAX_RECEIVES * SLOT_SIZE],
-                receipts: [Receipt::EMPTY; MAX_RECEIVES],
-                polls: 0,
-                last_busy: [None; 2],
-            }),
+            ports: Arc::new(Ports::open(&namespace, &watch_list, &sender)?),
+            receiver: Mutex::new(Receiver::new()),
             namespace,
-            port,
-            ipv4,
-            ipv6,
-            sources: Default::default(),
+            watch_list,
+            sender,
             receive_capacity,
             groups: Mutex::default(),
-            counters: Arc::default(),
         }))
     }
 
-    /// The descriptors that are readable while a thorough [`receive`](Self::receive) has work.
-    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.sockets().map(AsFd::as_fd)
+    /// What is readable while a thorough [`receive`](Self::receive) has work.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.watch_list.as_fd()
     }
 
     /// The size of a socket's receive buffer. The kernel charges about twice a lone packet's size.
@@ -113,107 +85,99 @@ impl Wire {
         self.receive_capacity
     }
 
-    /// The way to the queue pair `destination_qp` along `flow`.
-    pub fn link(&self, flow: &Flow, destination_qp: u32) -> Result<WireLink> {
-        let (source, destination) = (flow.source.to_canonical(), flow.destination.to_canonical());
-        let family = Family::of(destination);
-        ensure!(
-            Family::of(source) == family && !source.is_unspecified(),
-            EINVAL,
-            "{source} cannot be the source of packets to {destination}"
-        );
-        self.socket(family)?;
-        let slot = &self.sources[family as usize][(destination_qp >> 12) as usize % SOURCES];
-        let socket = match slot.get() {
-            Some(socket) => socket,
-            None => {
-                let socket = Source::open(&self.namespace, family)?;
-                slot.get_or_init(|| Arc::new(socket))
-            }
-        };
-        let flow = Flow { source, destination, ..*flow };
-        Ok(WireLink::new(socket.clone(), self.counters.clone(), &flow, self.port))
+    /// How other hosts can reach this process.
+    pub fn standing(&self) -> Standing {
+        self.ports.standing()
     }
 
-    /// Hands what has arrived to `deliver`, which must empty the inbox. Returns whether there was
-    /// anything; false at once if another thread is receiving.
+    /// The way along `flow` to the port that `gate` says.
+    pub fn link(&self, flow: &Flow, gate: &Arc<Gate>) -> Result<WireLink> {
+        self.sender.link(flow, gate)
+    }
+
+    /// Hands what has happened to `handle`, and sends what that causes. Returns whether packets came;
+    /// false at once if another thread is receiving.
     ///
-    /// Unless `thorough`, a family that has been quiet is mostly skipped, to save a system call.
-    pub fn receive(&self, thorough: bool, mut deliver: impl FnMut(&mut WireInbox<'_>)) -> bool {
-        let mut guard = match self.receiver.try_lock() {
+    /// Unless `thorough`, sockets that have been quiet are mostly skipped, to save a system call.
+    pub fn receive(&self, thorough: bool, mut handle: impl FnMut(News<'_, '_>)) -> bool {
+        let mut receiver = match self.receiver.try_lock() {
             Ok(guard) => guard,
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(TryLockError::WouldBlock) => return false,
         };
-        let receiver = &mut *guard;
-        receiver.polls += 1;
-        let mut arrived = false;
-        for (family, socket) in Family::ALL.into_iter().zip(self.sockets()) {
-            if !thorough && !receiver.is_due(family) {
-                continue;
-            }
-            let Receiver { buffer, receipts, polls, last_busy } = receiver;
-            // After an empty poll, hardly ever has more than one datagram arrived.
-            let received = if thorough || last_busy[family as usize] == Some(*polls - 1) {
-                system::receive(socket, buffer, receipts)
-            } else {
-                system::receive_one(socket, buffer, &mut receipts[0])
-            };
-            let Ok(count) = received else { continue };
-            let mut inbox = WireInbox::new(&self.counters, self.port, &receipts[..count], buffer);
-            deliver(&mut inbox);
-            for &probe in &inbox.probes {
-                self.steer(|steering| steering.handle_probe(self, family, probe));
-            }
-            if inbox.probes.is_empty() {
-                receiver.last_busy[family as usize] = Some(receiver.polls);
-            }
-            arrived = true;
-        }
-        arrived
+        receiver.poll(self, thorough, &mut handle)
+    }
+
+    /// Sends all that waits for company, since the calling thread has no more for now.
+    #[inline]
+    pub fn flush(&self) {
+        self.sender.end_posting();
+    }
+
+    /// Sends what must have left before the program sees a completion.
+    #[inline]
+    pub fn flush_urgent(&self) {
+        self.sender.flush_urgent();
+    }
+
+    /// Whether packets wait for room in the kernel.
+    pub fn is_blocked(&self) -> bool {
+        self.sender.is_blocked()
     }
 
     /// Asks for the packets to a block of queue pair numbers.
     pub fn adopt_block(&self, block: u16) {
-        self.steer(|steering| steering.adopt_block(self, block));
+        self.ports.adopt_block(block);
+    }
+
+    /// Asks for the requests to a port of the connection manager, until the result is dropped.
+    pub fn adopt_service(&self, port: u16) -> OwnPort {
+        self.ports.adopt_service(port)
     }
 
     /// Says that a packet for this process reached another. Cheap to call for each such packet.
     pub fn handle_misdelivery(&self) {
-        self.steer(|steering| steering.handle_misdelivery(self));
+        self.ports.handle_misdelivery();
+    }
+
+    /// Asks the kernel at the end of `flow` whether a process has `port`.
+    pub fn knock(&self, flow: &Flow, port: u16) {
+        // The silence that led here may be of this host's making.
+        self.ports.check_place();
+        let started = witness::knock(&self.namespace, flow, port).and_then(|socket| {
+            let socket = Arc::new(socket);
+            let watched = Watched::Knock(Arc::clone(&socket), flow.destination, port);
+            self.watch_list.add(&socket, EventFlags::OUT | EventFlags::ONESHOT, watched)
+        });
+        if let Err(error) = started {
+            tracing::debug!("{error}");
+        }
     }
 
     /// What has been carried and lost so far.
     pub fn counters(&self) -> WireCounters {
-        let dropped = |socket| u64::from(system::dropped(socket).unwrap_or(0));
+        let (counters, inlets) = (&self.sender.counters, self.watch_list.inlets());
+        let dropped = inlets.iter().map(|inlet| system::dropped(&inlet.socket).unwrap_or(0));
         WireCounters {
-            sent: self.counters.sent.get(),
-            unsent: self.counters.unsent.get(),
-            received: self.counters.received.get(),
-            malformed: self.counters.malformed.get(),
-            damaged: self.counters.damaged.get(),
-            overflowed: self.sockets().map(dropped).sum(),
+            sent: counters.sent.get(),
+            unsent: counters.unsent.get(),
+            received: counters.received.get(),
+            malformed: counters.malformed.get(),
+            damaged: counters.damaged.get(),
+            overflowed: dropped.map(u64::from).sum(),
         }
     }
 
-    fn steer(&self, step: impl FnOnce(&mut Steering) -> Result<()>) {
-        if let Err(error) = step(&mut lock(&self.steering)) {
-            tracing::info!("packets may take a detour through another process: {error}");
-        }
-    }
-
+    /// The socket on the standard port.
     fn socket(&self, family: Family) -> Result<&Descriptor> {
-        family.choose(Ok(&self.ipv4), self.ipv6.as_ref()).map_err(Clone::clone)
-    }
-
-    fn sockets(&self) -> impl Iterator<Item = &Descriptor> {
-        std::iter::once(&self.ipv4).chain(&self.ipv6)
+        self.ports.standard_socket(family)
     }
 }
 
 impl std::fmt::Debug for Wire {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Wire").field("port", &self.port).finish_non_exhaustive()
+        let port = self.sender.standard_port;
+        formatter.debug_struct("Wire").field("port", &port).finish_non_exhaustive()
     }
 }
 

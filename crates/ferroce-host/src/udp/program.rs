@@ -3,18 +3,20 @@
 //! It sees the UDP payload, and returns the socket's place in the kernel's list. A packet that is
 //! too short goes to place 0, and a place that does not exist to a socket picked by hash.
 
+use ferroce_engine::{SERVICE_PORTS, port_of_block, port_of_service};
 use libc::{
-    BPF_A, BPF_ABS, BPF_ALU, BPF_AND, BPF_H, BPF_JA, BPF_JEQ, BPF_JMP, BPF_LD, BPF_MOD, BPF_RET,
-    BPF_RSH, BPF_W, sock_filter,
+    BPF_A, BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_H, BPF_JA, BPF_JEQ, BPF_JMP, BPF_LD, BPF_MOD,
+    BPF_RET, BPF_RSH, BPF_W, sock_filter,
 };
 
 /// Keeps the program within the memory that any kernel allows a socket.
-const MAX_BLOCKS: usize = 512;
-/// Offsets in a packet: its destination, and three fields of a connection manager's MAD.
+const MAX_ENTRIES: usize = 512;
+/// Offsets in a packet: its destination, and four fields of a connection manager's MAD.
 const DESTINATION_QP: u32 = 4;
 const ATTRIBUTE: u32 = 36;
 const SIDR_REQUEST_ID: u32 = 44;
 const REMOTE_COMMUNICATION_ID: u32 = 48;
+const SERVICE_PORT: u32 = 58;
 /// Attributes of the connection manager.
 const REQ: u32 = 0x10;
 const SIDR_REQ: u32 = 0x17;
@@ -43,8 +45,9 @@ impl Probe {
     }
 }
 
-/// The program for `members` sockets, given blocks and their places. Other blocks go to place 0.
-pub fn build(members: u32, places: impl Iterator<Item = (u32, u32)>) -> Vec<sock_filter> {
+/// The program that works out which own port a packet could have gone to, and looks that up among
+/// these ports and their places. All else goes to place 0.
+pub fn build(places: impl Iterator<Item = (u32, u32)>) -> Vec<sock_filter> {
     let step = |code: u32, k| sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let load = |offset| step(BPF_LD | BPF_W | BPF_ABS, offset);
     // Skips `jt` instructions if the value is `k`, and `jf` otherwise.
@@ -62,23 +65,25 @@ pub fn build(members: u32, places: impl Iterator<Item = (u32, u32)>) -> Vec<sock
         step(BPF_ALU | BPF_AND, 0xff_ffff),
         branch(ferroce_wire::MANAGEMENT_QP, 2, 0),
         step(BPF_ALU | BPF_RSH, 12),
-        skip(11),
-        // A request has no block. Chance picks, so that a retry gets past a stopped process.
+        skip(12),
+        // A request is for a listener.
         step(BPF_LD | BPF_H | BPF_ABS, ATTRIBUTE),
         branch(REQ, 1, 0),
-        branch(SIDR_REQ, 0, 3),
-        load((libc::SKF_AD_OFF + libc::SKF_AD_RANDOM) as u32),
-        step(BPF_ALU | BPF_MOD, members.max(1)),
-        return_value,
+        branch(SIDR_REQ, 0, 4),
+        step(BPF_LD | BPF_H | BPF_ABS, SERVICE_PORT),
+        step(BPF_ALU | BPF_MOD, SERVICE_PORTS.into()),
+        step(BPF_ALU | BPF_ADD, port_of_service(0).into()),
+        skip(6),
         // The block of any other MAD is the top of the ID that its receiver chose.
         branch(SIDR_REP, 0, 2),
         load(SIDR_REQUEST_ID),
         skip(1),
         load(REMOTE_COMMUNICATION_ID),
         step(BPF_ALU | BPF_RSH, 20),
+        step(BPF_ALU | BPF_ADD, port_of_block(0).into()),
     ];
-    for (block, place) in places.filter(|&(_, place)| place != 0).take(MAX_BLOCKS) {
-        program.extend([branch(block, 0, 1), step(BPF_RET, place)]);
+    for (port, place) in places.filter(|&(_, place)| place != 0).take(MAX_ENTRIES) {
+        program.extend([branch(port, 0, 1), step(BPF_RET, place)]);
     }
     program.push(step(BPF_RET, 0));
     program

@@ -1,144 +1,223 @@
-//! Makes the kernel hand each packet to the process that it is for.
+//! Makes the kernel hand each packet for the standard port to the process that it is for.
 //!
 //! The sockets that share a port form a list, and a [`program`] picks a place in it. The kernel
 //! does not say which place a socket has, and moves the last one into the gap when one closes. So a
 //! process sends a probe to each place over loopback, sees which comes back, publishes that place
-//! for its blocks in the directory, and rebuilds the program from all that is published.
+//! in the directory, and rebuilds the program from all that is published.
 //!
-//! None of this has to be right: the engine relays a misdelivered packet, and its owner then starts
-//! again here. A process that is alone has place 0, where unpublished blocks go, and does nothing.
+//! The first process has place 0, where all that is not published goes, and never moves. The others
+//! use the port only for peers that cannot reach their own ports. A packet that goes astray is
+//! relayed by the engine, and its owner then starts again here.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferroce_engine::Flow;
 use ferroce_types::{Error, Result};
 
+use super::control::{Address, Control};
 use super::program::{self, Probe};
-use super::sockets::Family;
-use super::{Wire, random, system};
+use super::sender::Sender;
+use super::sockets::{Family, Inlet};
+use super::system::Outgoing;
+use super::{random, system};
 use crate::descriptor::Descriptor;
 use crate::directory;
+use crate::namespace::Namespace;
 
 /// The pause between rounds. It doubles while they find nothing new.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(640);
-/// Probes for places of processes that have yet to announce themselves.
+/// Probes for places of processes that are coming or going.
 const SPARE_PROBES: u32 = 4;
 
 /// One process's part in steering.
 #[derive(Debug)]
 pub struct Steering {
-    /// What the names of this port start with.
-    prefix: String,
+    namespace: Arc<Namespace>,
+    sender: Arc<Sender>,
     /// Lets the others count this process.
     _membership: Option<Descriptor>,
-    blocks: Vec<u16>,
-    seats: [Seat; 2],
+    is_first: bool,
+    seats: Vec<Seat>,
     last_round: Option<Instant>,
     pause: Duration,
 }
 
 /// One socket's place.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Seat {
+    inlet: Arc<Inlet>,
+    family: Family,
     /// The token of the probes that have not come back yet.
     awaited: Option<u64>,
     place: u32,
-    names: Vec<Descriptor>,
+    /// The process's own ports, which stand for its blocks and listeners, each with its name.
+    names: BTreeMap<u16, Option<Descriptor>>,
+}
+
+/// What is published about a port.
+struct Listing {
+    prefix: String,
+    names: Vec<String>,
+    members: u32,
 }
 
 impl Steering {
-    pub fn join(namespace: &crate::namespace::Namespace, port: u16) -> Result<Self> {
-        let prefix = format!("steer/{port}/");
-        Ok(Self {
-            _membership: directory::claim(namespace, &format!("{prefix}member/{:x}", random()))?,
-            prefix,
-            blocks: Vec::new(),
-            seats: Default::default(),
+    pub fn announce(namespace: &Namespace, port: u16) -> Result<Option<Descriptor>> {
+        directory::claim(namespace, &format!("steer/{port}/member/{:x}", random()))
+    }
+
+    /// Starts to steer, once the process has been announced and its sockets are bound.
+    pub fn join(
+        namespace: &Arc<Namespace>,
+        sender: &Arc<Sender>,
+        membership: Option<Descriptor>,
+        inlets: &[Result<Arc<Inlet>>; 2],
+    ) -> Self {
+        let seat = |(family, inlet): (Family, &Result<Arc<Inlet>>)| {
+            let inlet = Arc::clone(inlet.as_ref().ok()?);
+            Some(Seat { inlet, family, awaited: None, place: 0, names: BTreeMap::new() })
+        };
+        let mut steering = Self {
+            namespace: Arc::clone(namespace),
+            sender: Arc::clone(sender),
+            _membership: membership,
+            is_first: false,
+            seats: Family::ALL.into_iter().zip(inlets).filter_map(seat).collect(),
             last_round: None,
             pause: SHORTEST_PAUSE,
-        })
+        };
+        let joined = steering.list().and_then(|listing| {
+            steering.is_first = listing.members == 1;
+            // A newcomer is at the end.
+            steering.start_round(&listing, listing.members.saturating_sub(SPARE_PROBES))
+        });
+        if let Err(error) = joined {
+            tracing::info!("packets may take a detour through another process: {error}");
+        }
+        steering
     }
 
-    pub fn adopt_block(&mut self, wire: &Wire, block: u16) -> Result<()> {
-        if self.blocks.contains(&block) {
-            return Ok(());
-        }
-        self.blocks.push(block);
-        self.start_round(wire)
+    pub fn is_first(&self) -> bool {
+        self.is_first
     }
 
-    pub fn handle_misdelivery(&mut self, wire: &Wire) -> Result<()> {
-        if self.last_round.is_some_and(|last| last.elapsed() < self.pause) {
+    /// Asks for the packets that the own port `port` stands for.
+    pub fn adopt(&mut self, port: u16) -> Result<()> {
+        self.seats.iter_mut().for_each(|seat| _ = seat.names.entry(port).or_default());
+        self.publish()
+    }
+
+    pub fn release(&mut self, port: u16) -> Result<()> {
+        let names = self.seats.iter_mut().filter_map(|seat| seat.names.remove(&port).flatten());
+        if names.count() == 0 { Ok(()) } else { self.publish() }
+    }
+
+    pub fn handle_misdelivery(&mut self) -> Result<()> {
+        if self.is_round_due() { self.start_round(&self.list()?, 0) } else { Ok(()) }
+    }
+
+    /// Starts again if so many have left that this process must have moved. The sibling that gets
+    /// its packets meanwhile may be stopped, and relay none.
+    pub fn check_place(&mut self) -> Result<()> {
+        if self.seats.iter().all(|seat| seat.place == 0) || !self.is_round_due() {
             return Ok(());
         }
-        self.last_round = Some(Instant::now());
-        self.pause = LONGEST_PAUSE.min(self.pause * 2);
-        self.start_round(wire)
+        let listing = self.list()?;
+        let has_moved = self.seats.iter().any(|seat| seat.place >= listing.members);
+        if has_moved { self.start_round(&listing, 0) } else { Ok(()) }
     }
 
     /// Probes for places that do not exist may come back too, but after the true one.
-    pub fn handle_probe(&mut self, wire: &Wire, family: Family, probe: Probe) -> Result<()> {
-        let seat = &mut self.seats[family as usize];
-        if seat.awaited.take_if(|token| *token == probe.token).is_none() {
-            return Ok(());
-        }
+    pub fn handle_probe(&mut self, inlet: &Arc<Inlet>, probe: Probe) -> Result<()> {
+        let awaits =
+            |seat: &&mut Seat| seat.awaited == Some(probe.token) && Arc::ptr_eq(&seat.inlet, inlet);
+        let Some(seat) = self.seats.iter_mut().find(awaits) else { return Ok(()) };
+        seat.awaited = None;
         if seat.place != probe.place {
-            tracing::debug!(?family, "this process has place {} at the UDP port", probe.place);
+            tracing::debug!(family = ?seat.family, "this process has place {} at the UDP port", probe.place);
             seat.place = probe.place;
-            seat.names.clear();
+            seat.names.values_mut().for_each(|name| *name = None);
             self.pause = SHORTEST_PAUSE;
         }
-        for block in self.blocks.iter().skip(seat.names.len()).filter(|_| probe.place != 0) {
-            let name = format!("{}{}/{}/{block}", self.prefix, family.choose(4, 6), probe.place);
-            seat.names.extend(directory::claim(&wire.namespace, &name)?);
+        self.publish()
+    }
+
+    fn is_round_due(&mut self) -> bool {
+        let is_due = self.last_round.is_none_or(|last| last.elapsed() >= self.pause);
+        if is_due {
+            self.last_round = Some(Instant::now());
+            self.pause = LONGEST_PAUSE.min(self.pause * 2);
         }
-        self.install(wire, family, &directory::claimed_names(&wire.namespace, &self.prefix)?)
+        is_due
     }
 
-    fn start_round(&mut self, wire: &Wire) -> Result<()> {
-        let names = directory::claimed_names(&wire.namespace, &self.prefix)?;
-        if self.members(&names) <= 1 {
-            self.seats = Default::default();
-            return Ok(());
+    /// Probes the places from `first` on.
+    fn start_round(&mut self, listing: &Listing, first: u32) -> Result<()> {
+        for seat in &mut self.seats {
+            // Probes need a program to steer them. Without one, a newcomer would get anybody's packets.
+            listing.install(seat)?;
+            if !self.is_first {
+                let token = *seat.awaited.insert(random());
+                let mut places = first..listing.members + SPARE_PROBES;
+                let sent =
+                    places.try_for_each(|place| send(&self.sender, seat, Probe { place, token }));
+                // Loopback may lack one family's address.
+                sent.unwrap_or_else(|error| tracing::info!("packets may take a detour: {error}"));
+            }
         }
-        let families = Family::ALL.into_iter().filter(|&family| wire.socket(family).is_ok());
-        families.map(|family| self.probe(wire, family, &names)).fold(Ok(()), Result::and)
+        Ok(())
     }
 
-    fn probe(&mut self, wire: &Wire, family: Family, names: &[String]) -> Result<()> {
-        // Probes need a program to steer them.
-        self.install(wire, family, names)?;
-        let token = random();
-        self.seats[family as usize].awaited = Some(token);
-        // With this source, a probe cannot leave by the default route if loopback is down.
-        let (source, destination) = (family.loopback(), family.loopback());
-        let flow = Flow {
-            source,
-            destination,
-            interface: 0,
-            flow_label: 0,
-            hop_limit: 1,
-            traffic_class: 0,
-        };
-        let link = wire.link(&flow, ferroce_wire::MANAGEMENT_QP)?;
-        (0..self.members(names) + SPARE_PROBES)
-            .try_for_each(|place| link.send_raw(&Probe { place, token }.emit()))
-            .map_err(|error| Error::system(format_args!("sending to {destination}"), error))
+    fn publish(&mut self) -> Result<()> {
+        let prefix = self.prefix();
+        for Seat { family, place, names, .. } in self.seats.iter_mut().filter(|it| it.place != 0) {
+            for (port, name) in names.iter_mut().filter(|(_, name)| name.is_none()) {
+                let text = format!("{prefix}{}/{place}/{port}", family.choose(4, 6));
+                *name = directory::claim(&self.namespace, &text)?;
+            }
+        }
+        let listing = self.list()?;
+        self.seats.iter().try_for_each(|seat| listing.install(seat))
     }
 
-    fn install(&self, wire: &Wire, family: Family, names: &[String]) -> Result<()> {
-        let prefix = format!("{}{}/", self.prefix, family.choose(4, 6));
-        let places = names.iter().filter_map(|name| {
-            let (place, block) = name.strip_prefix(&prefix)?.split_once('/')?;
-            Some((block.parse().ok()?, place.parse().ok()?))
+    fn prefix(&self) -> String {
+        format!("steer/{}/", self.sender.standard_port)
+    }
+
+    fn list(&self) -> Result<Listing> {
+        let prefix = self.prefix();
+        let (names, member) =
+            (directory::claimed_names(&self.namespace, &prefix)?, format!("{prefix}member/"));
+        let members = names.iter().filter(|name| name.starts_with(&member)).count() as u32;
+        Ok(Listing { prefix, names, members })
+    }
+}
+
+impl Listing {
+    fn install(&self, seat: &Seat) -> Result<()> {
+        let prefix = format!("{}{}/", self.prefix, seat.family.choose(4, 6));
+        let places = self.names.iter().filter_map(|name| {
+            let (place, port) = name.strip_prefix(&prefix)?.split_once('/')?;
+            Some((port.parse().ok()?, place.parse().ok()?))
         });
-        system::steer_with(wire.socket(family)?, &program::build(self.members(names), places))
+        system::steer_with(&seat.inlet.socket, &program::build(places))
             .map_err(|error| Error::system("attaching the steering program", error))
     }
+}
 
-    fn members(&self, names: &[String]) -> u32 {
-        let prefix = format!("{}member/", self.prefix);
-        names.iter().filter(|name| name.starts_with(&prefix)).count() as u32
-    }
+fn send(sender: &Sender, seat: &Seat, probe: Probe) -> Result<()> {
+    // With this source, a probe cannot leave by the default route if loopback is down.
+    let (source, destination) = (seat.family.loopback(), seat.family.loopback());
+    let flow =
+        Flow { source, destination, interface: 0, flow_label: 0, hop_limit: 1, traffic_class: 0 };
+    let (address, control) =
+        (Address::of_destination(&flow, seat.inlet.port), Control::of_flow(&flow));
+    let (address, control, bytes) = (address.as_slice(), control.as_slice(), &probe.emit());
+    let (socket, datagram) = (sender.source(seat.family, 0)?, Outgoing { address, control, bytes });
+    system::send(&socket.socket, std::iter::once(datagram))
+        .map(drop)
+        .map_err(|error| Error::system(format_args!("sending to {destination}"), error))
 }

@@ -29,7 +29,7 @@ pub struct Outgoing<'a> {
 #[derive(Clone, Copy)]
 pub struct Receipt {
     pub address: [u8; size_of::<libc::sockaddr_in6>()],
-    control: [u8; 160],
+    control: [u8; 192],
     control_length: usize,
     pub length: usize,
 }
@@ -93,13 +93,14 @@ pub fn receive_one(
     socket: &Descriptor,
     slot: &mut [u8],
     receipt: &mut Receipt,
+    flags: c_int,
 ) -> io::Result<usize> {
-    let mut vector = io_vector(&mut slot[..SLOT_SIZE]);
+    let mut vector = io_vector(slot);
     let mut header =
         message_header(&raw mut receipt.address, &raw mut receipt.control, &mut vector).msg_hdr;
     // SAFETY: the header points to memory of the stated size that we borrow exclusively.
     receipt.length = checked(|| unsafe {
-        libc::syscall(libc::SYS_recvmsg, socket.as_raw_fd(), &raw mut header, 0)
+        libc::syscall(libc::SYS_recvmsg, socket.as_raw_fd(), &raw mut header, flags)
     })?;
     receipt.control_length = header.msg_controllen as _;
     Ok(1)

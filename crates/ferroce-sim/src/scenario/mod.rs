@@ -137,6 +137,7 @@ impl Scenario {
             reordering: random.pick(&[0, 0, 2, 20]),
             corruption: random.pick(&[0, 0, 2]),
             misdelivery: random.pick(&[0, 0, 10]),
+            has_firewall: false,
         };
         let shape = RingShape {
             ring_bytes: random.pick(&[16 << 10, 16 << 10, 32 << 10]),

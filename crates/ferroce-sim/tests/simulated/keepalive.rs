@@ -30,7 +30,12 @@ fn parameters(qp_number: u32) -> Option<ConnectionParameters> {
 
 impl Connected {
     fn new(connections: u32) -> Self {
+        Self::under(Weather::default(), connections)
+    }
+
+    fn under(weather: Weather, connections: u32) -> Self {
         let (mut simulation, processes) = two_processes(Way::Wire);
+        simulation.set_weather(weather);
         let packets = Arc::new(AtomicUsize::new(0));
         let counter = Arc::clone(&packets);
         simulation.set_filter(move |_, _| counter.fetch_add(1, Relaxed) < usize::MAX);
@@ -40,10 +45,8 @@ impl Connected {
         listener.bind(Address::Ip((Ipv4Addr::UNSPECIFIED, 7471).into())).unwrap();
         listener.listen(1).unwrap();
         for number in 100..100 + connections {
-            let (id, server) = (this.id(0), (this.processes[1].address(false), 7471));
-            id.resolve_address(None, Address::Ip(server.into())).unwrap();
-            id.resolve_route(SECOND).unwrap();
-            id.connect(parameters(number), &[]).unwrap();
+            let id = this.connect(number);
+            this.simulation.run(if number == 100 { 5 * MOMENT } else { Duration::ZERO });
             this.accept(number);
             id.establish().unwrap();
         }
@@ -57,6 +60,14 @@ impl Connected {
     fn id(&self, side: usize) -> Arc<Id<Sim>> {
         let engine = &self.processes[side].engine;
         Id::new(engine, &self.channels[side], PortSpace::Tcp, QpType::Rc).unwrap()
+    }
+
+    fn connect(&self, qp_number: u32) -> Arc<Id<Sim>> {
+        let (id, server) = (self.id(0), (self.processes[1].address(false), 7471));
+        id.resolve_address(None, Address::Ip(server.into())).unwrap();
+        id.resolve_route(SECOND).unwrap();
+        id.connect(parameters(qp_number), &[]).unwrap();
+        id
     }
 
     fn accept(&mut self, qp_number: u32) {
@@ -73,56 +84,126 @@ impl Connected {
 }
 
 #[test]
-fn a_killed_peer_is_found_out_within_five_seconds() {
+fn a_killed_peer_is_found_out_within_three_seconds() {
     for (victim, age) in
         [0, 1].into_iter().flat_map(|side| [0, 999, 1001, 60_000].map(|age| (side, age)))
     {
-        let mut pair = Connected::new(3);
-        pair.simulation.run(Duration::from_millis(age));
-        pair.simulation.kill(victim);
-        // Another process of that host must not answer for it.
-        let successor = pair.simulation.spawn(pair.processes[victim].host);
-        ferroce_engine::Platform::open_wire(successor.engine.platform()).unwrap();
-        pair.simulation.run(SECOND * 9 / 2);
-        assert_eq!(pair.events(1 - victim), [EventKind::Disconnected; 3]);
-        pair.simulation.run(10 * SECOND);
-        assert!(pair.simulation.is_idle());
+        // Behind a firewall, only another process of that host can tell.
+        for (has_successor, has_firewall) in [(false, false), (true, false), (true, true)] {
+            println!(
+                "{victim} dies at {age} ms; successor {has_successor}, firewall {has_firewall}"
+            );
+            let mut pair = Connected::under(Weather { has_firewall, ..Weather::default() }, 3);
+            pair.simulation.run(Duration::from_millis(age));
+            pair.simulation.kill(victim);
+            if has_successor {
+                let successor = pair.simulation.spawn(pair.processes[victim].host);
+                ferroce_engine::Platform::open_wire(successor.engine.platform()).unwrap();
+            }
+            pair.simulation.run(3 * SECOND);
+            assert_eq!(pair.events(1 - victim), [EventKind::Disconnected; 3]);
+            pair.simulation.run(10 * SECOND);
+            assert!(pair.simulation.is_idle());
+        }
+    }
+}
+
+#[test]
+fn all_clients_on_one_host_hear_of_a_death_though_icmp_is_rationed() {
+    let mut pair = Connected::new(0);
+    let mut channels = Vec::new();
+    for number in 100..140 {
+        pair.processes[0] = pair.simulation.spawn(pair.processes[0].host);
+        pair.channels[0] = Channel::new(&pair.processes[0].engine).unwrap();
+        let id = pair.connect(number);
+        pair.accept(number);
+        id.establish().unwrap();
+        pair.events(0);
+        channels.push(Arc::clone(&pair.channels[0]));
+    }
+    pair.simulation.kill(1);
+    pair.simulation.run(3 * SECOND);
+    for channel in channels {
+        assert_eq!(channel.try_next().unwrap().map(|it| it.kind), Some(EventKind::Disconnected));
     }
 }
 
 #[test]
 fn ten_thousand_idle_connections_cost_what_one_does() {
     let mut pair = Connected::new(10_000);
+    let before = pair.simulation.enquiries();
     pair.simulation.run(100 * SECOND);
     // A question and an answer each second, from one side or from both at once.
-    assert!((190..=410).contains(&pair.packets.load(Relaxed)), "{:?}", pair.packets);
+    let packets = pair.simulation.enquiries() - before;
+    assert!((190..=410).contains(&packets) && pair.packets.load(Relaxed) == 0, "{packets}");
 }
 
 #[test]
-fn heavy_loss_and_short_outages_end_no_connection() {
-    let mut pair = Connected::new(1);
-    pair.simulation.set_cut_off(0, true);
-    pair.simulation.run(3 * SECOND);
-    pair.simulation.set_cut_off(0, false);
-    pair.simulation.run(SECOND);
-    // Both stand still, as when a machine is suspended.
-    for is_stopped in [true, false] {
-        (0..2).for_each(|process| pair.simulation.set_stopped(process, is_stopped));
-        pair.simulation.run(60 * SECOND);
+fn loss_outages_and_pauses_end_no_idle_connection() {
+    for has_firewall in [false, true] {
+        let mut pair = Connected::under(Weather { has_firewall, ..Weather::default() }, 1);
+        for is_on in [true, false] {
+            pair.simulation.set_cut_off(0, is_on);
+            pair.simulation.run(600 * SECOND);
+        }
+        // Both stand still when a machine is suspended.
+        for stopped in [&[0][..], &[1], &[0, 1]] {
+            for is_on in [true, false] {
+                stopped.iter().for_each(|&process| pair.simulation.set_stopped(process, is_on));
+                pair.simulation.run(600 * SECOND);
+            }
+        }
+        pair.simulation.set_weather(Weather { loss: 30, has_firewall, ..Weather::default() });
+        pair.simulation.run(3600 * SECOND);
+        assert_eq!([pair.events(0), pair.events(1)], [[]; 2]);
     }
-    pair.simulation.set_weather(Weather { loss: 30, ..Weather::default() });
-    pair.simulation.run(3600 * SECOND);
-    assert_eq!([pair.events(0), pair.events(1)], [[]; 2]);
 }
 
 #[test]
-fn a_peer_that_was_given_up_disconnects_too_when_it_returns() {
+fn a_peer_that_is_killed_while_paused_or_cut_off_is_found_out() {
     let mut pair = Connected::new(1);
-    for (is_stopped, side) in [(true, 0), (false, 1)] {
-        pair.simulation.set_stopped(1, is_stopped);
-        pair.simulation.run(5 * SECOND);
-        assert_eq!(pair.events(side), [EventKind::Disconnected]);
-    }
+    pair.simulation.set_stopped(1, true);
+    pair.simulation.run(100 * SECOND);
+    pair.simulation.set_cut_off(1, true);
+    pair.simulation.kill(1);
+    pair.simulation.run(100 * SECOND);
+    assert_eq!(pair.events(0), []);
+    pair.simulation.set_cut_off(1, false);
+    pair.simulation.run(4 * SECOND);
+    assert_eq!(pair.events(0), [EventKind::Disconnected]);
+}
+
+#[test]
+fn a_client_with_a_dead_ones_queue_pair_number_is_not_refused() {
+    let mut pair = Connected::new(1);
+    pair.simulation.kill(0);
+    pair.processes[0] = pair.simulation.spawn(pair.processes[0].host);
+    pair.channels[0] = Channel::new(&pair.processes[0].engine).unwrap();
+    pair.connect(100);
+    pair.simulation.run(MOMENT);
+    assert_eq!(pair.events(1), [EventKind::Disconnected, EventKind::ConnectRequest]);
+}
+
+#[test]
+fn a_host_with_no_rdma_program_refuses_at_once() {
+    let mut pair = Connected::new(0);
+    pair.simulation.kill(1);
+    pair.connect(100);
+    pair.simulation.run(MOMENT);
+    assert_eq!(pair.events(0).last(), Some(&EventKind::Rejected));
+}
+
+#[test]
+fn a_second_user_behind_a_firewall_is_told_which_ports_to_open() {
+    let mut pair = Connected::under(Weather { has_firewall: true, ..Weather::default() }, 1);
+    pair.processes[0] = pair.simulation.spawn_as(pair.processes[0].host, 1);
+    pair.channels[0] = Channel::new(&pair.processes[0].engine).unwrap();
+    pair.connect(200);
+    pair.simulation.run(6 * SECOND);
+    let events = std::iter::from_fn(|| pair.channels[0].try_next().unwrap());
+    let last = events.last().unwrap();
+    assert_eq!(last.kind, EventKind::Unreachable);
+    assert!(last.cause.as_ref().unwrap().contains("61000 to 65535"), "{:?}", last.cause);
 }
 
 #[test]
@@ -158,4 +239,5 @@ fn a_peer_that_is_not_ferroce_is_neither_probed_nor_given_up() {
     pair.simulation.run(3600 * SECOND);
     assert_eq!(pair.events(1), [EventKind::Established]);
     assert_eq!(pair.packets.load(Relaxed), 1, "only the REP was sent");
+    assert_eq!(pair.simulation.enquiries(), 0);
 }

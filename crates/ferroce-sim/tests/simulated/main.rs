@@ -1,5 +1,6 @@
 //! The engine under simulation: directed cases on both kinds of link, and random seeds.
 
+mod congestion;
 mod datagrams;
 mod errors;
 mod explained;
@@ -10,5 +11,6 @@ mod properties;
 mod queues;
 mod recovery;
 mod seeds;
+mod siblings;
 mod transfers;
 mod waking;

@@ -43,14 +43,25 @@ pub fn endpoint(process: &Process, qp_type: QpType, shares_receives: bool) -> En
     Endpoint::new(context, qp_type, shares_receives)
 }
 
+/// The two ends of a new connection between two processes.
+pub fn join(processes: [&Process; 2], qp_type: QpType) -> [Endpoint; 2] {
+    let ends = processes.map(|process| endpoint(process, qp_type, false));
+    for (own, other) in [(0, 1), (1, 0)] {
+        let (address, number) = (processes[other].address(false), ends[other].qp.number());
+        ends[own].connect(address, number, &Tuning::default());
+    }
+    ends
+}
+
 impl Pair {
     pub fn reliable(way: Way) -> Self {
         Self::new(way, QpType::Rc, &Tuning::default())
     }
 
     pub fn new(way: Way, qp_type: QpType, tuning: &Tuning) -> Self {
-        let pair = Self::unconnected(way, qp_type, false);
+        let mut pair = Self::unconnected(way, qp_type, false);
         pair.connect(tuning, tuning);
+        pair.simulation.run(MOMENT);
         pair
     }
 

@@ -8,7 +8,7 @@ use ferroce_types::CompletionStatus::Success;
 use ferroce_types::{QpType, SendFlags};
 use ferroce_wire::Operation;
 
-use crate::pair::{AGES, MOMENT, OPEN, Pair, SEND, WAYS, Way, endpoint, pattern, post, statuses};
+use crate::pair::{AGES, MOMENT, OPEN, Pair, SEND, WAYS, Way, join, pattern, post, statuses};
 
 /// A SEND, a WRITE, a READ and an atomic, which must all be done within `time`.
 fn exchange(pair: &mut Pair, length: usize, time: Duration) {
@@ -93,9 +93,7 @@ fn a_stopped_local_peer_breaks_no_connection_and_costs_no_timer() {
 fn queue_pairs_between_hosts_share_the_path_evenly() {
     let mut pair = Pair::reliable(WAYS[1]);
     let connect = |_| {
-        let [client, server] = pair.processes.each_ref().map(|it| endpoint(it, QpType::Rc, false));
-        client.connect(pair.processes[1].address(false), server.qp.number(), &Tuning::default());
-        server.connect(pair.processes[0].address(false), client.qp.number(), &Tuning::default());
+        let [client, server] = join(pair.processes.each_ref(), QpType::Rc);
         let [source, target] = [&client, &server].map(|end| end.register(vec![0; 32 << 10], OPEN));
         for _ in 0..30 {
             let write = SendOperation::Write(target.remote(0), None);

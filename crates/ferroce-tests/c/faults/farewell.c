@@ -2,7 +2,9 @@
 #include "faults.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <unistd.h>
 
 #define PORT 7471
@@ -10,6 +12,8 @@
 
 static struct end end;
 static bool listener_exits;
+/* The listener's network namespace, if that is another. */
+static const char *namespace;
 
 /* Polls until a completion of this kind. */
 static void poll_for(enum ibv_wc_opcode opcode)
@@ -42,6 +46,9 @@ static void *answer(void *unused)
 
 static void run_listener(void *ready)
 {
+	if (namespace)
+		require(!setns(open(namespace, O_RDONLY), CLONE_NEWNET), "setns");
+
 	struct rdma_cm_id *listener = listen_on(PORT);
 	struct ibv_wc completion;
 	pthread_t thread;
@@ -61,11 +68,12 @@ void case_farewell(char **arguments)
 
 	require(!pipe(ready), "pipe");
 	listener_exits = arguments[0][0] == 'e';
+	namespace = arguments[1];
 
 	pid_t peer = start_child(run_listener, &ready[1]);
 
 	hear(ready[0]);
-	connect_end(&end, "127.0.0.1", PORT);
+	connect_end(&end, namespace ? arguments[2] : "127.0.0.1", PORT);
 	hear(ready[0]);
 	for (int turn = 1; turn < TURNS; turn++) {
 		post_empty_send(&end);

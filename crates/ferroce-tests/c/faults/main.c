@@ -7,7 +7,7 @@
  *                               stops and kills peers that fork, all under traffic
  *   threads SECONDS             eight threads in each of two processes connect, exchange and destroy
  *   epoll COMPLETIONS           waits for that many completions through edge-triggered epoll
- *   farewell HOW                talks with a peer that leaves at once, by "exit" or "disconnect"
+ *   farewell HOW [NETNS ADDRESS] talks with a peer that leaves at once, by "exit" or "disconnect"
  *   scarce WHAT                 connects with ever more "descriptors" or "memory" allowed
  *   starved                     is connected to while it has no descriptor free
  *   deny WHAT COMMAND...        runs a command with "process_vm_readv" or "ipv6" forbidden

@@ -68,6 +68,11 @@ fn edge_triggered_epoll_loses_no_wake_up() {
 #[test]
 fn the_last_message_arrives_and_is_acknowledged_when_a_peer_leaves_at_once() {
     let _cores = reserve_cores();
+    let (own, other) = Host::pair(1500);
+    for how in ["exit", "disconnect"].repeat(3) {
+        let line = format!("farewell {how} {} {}", other.namespace_path(), other.ipv4());
+        case(&own, line).as_user(0).succeeds();
+    }
     for how in ["exit", "disconnect"].repeat(10) {
         case(&Host::loopback_only(), format!("farewell {how}")).succeeds();
     }

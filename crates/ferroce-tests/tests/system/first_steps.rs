@@ -58,6 +58,8 @@ fn ping_reaches_a_listener_on_another_host() {
 fn ping_says_what_is_wrong() {
     let (silent, host) = Host::pair(1500);
     complains(software(&host, "ping 127.0.0.1"), "run `ferroce ping --listen` there");
+    complains(software(&host, &format!("ping {}", silent.ipv4())), "nothing listens on that port");
+    silent.lose_packets(100);
     complains(software(&host, &format!("ping {} --timeout 1", silent.ipv4())), "UDP port 4791");
     complains(software(&host, "ping 203.0.113.1"), "unreachable");
     complains(software(&host, "ping 127.0.0.1:http"), "cannot use");

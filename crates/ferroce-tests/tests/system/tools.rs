@@ -75,10 +75,11 @@ fn doctor_names_a_taken_port_a_silent_peer_and_a_missing_route() {
         let output = host.ferroce(line).output();
         assert!(!output.status.success() && output.stdout.contains(expected), "{output}");
     };
+    server.lose_packets(100);
     fails_with(&client, &format!("doctor {}", server.ipv4()), "does not answer");
     fails_with(&client, "doctor 198.19.0.1", "FAIL  route");
     let _squatter = server.enter(|| std::net::UdpSocket::bind("0.0.0.0:4791").unwrap());
-    fails_with(&server, "doctor", "--udp-port");
+    assert!(server.ferroce("doctor").succeeds().stdout.contains("61000 to 65535"));
 }
 
 #[test]

@@ -4,6 +4,7 @@ use ferroce_types::CompletionStatus;
 use ferroce_wire::{Acknowledgement, Header, Nak, Operation, Psn};
 
 use super::QueuePair;
+use super::requester::Requester;
 use crate::recovery::Expiry;
 use crate::{Environment, Fault, Ignored, Memory, Payload, SendOperation};
 
@@ -46,7 +47,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     pub fn handle_timer(&mut self, environment: &mut impl Environment<Memory = M, Address = A>) {
         let requester = &mut self.requester;
         let expired = requester.recovery.expire(environment.now(), self.attributes.timeout);
-        let Some((expiry, earlier_probes)) = expired else { return };
+        let Some(expiry) = expired else { return };
         if requester.recovery.timeouts > self.attributes.retry_count {
             if self.migrate(environment) {
                 return;
@@ -54,10 +55,25 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             let cause = "the peer's queue pair does not answer";
             return self.fail_oldest(environment, CompletionStatus::RetryExceeded, cause);
         }
-        // One silence is more often a peer that was not scheduled than a congested path.
-        let lost = expiry == Expiry::Timeout || earlier_probes > 0;
-        requester.recovery.handle_resend(lost.then_some(requester.acknowledged), requester.highest);
-        requester.rewind();
+        if expiry == Expiry::TailProbe && requester.next > requester.acknowledged {
+            self.step_back();
+        } else {
+            self.resend(environment);
+        }
+    }
+
+    /// Whether the peer has been silent for longer than one lost packet explains.
+    pub fn is_unanswered(&self) -> bool {
+        self.requester.recovery.is_unanswered()
+    }
+
+    /// Makes the newest packet in flight the next to send.
+    fn step_back(&mut self) {
+        let requester = &mut self.requester;
+        requester.fetches.pop_back_if(|end| *end == requester.next);
+        requester.next -= 1;
+        requester.cursor = self.sends.works.partition_point(|work| work.end_psn <= requester.next);
+        requester.rewound_at = None;
     }
 
     /// Starts the timers if packets are in flight whose loss would otherwise go unnoticed.
@@ -68,10 +84,11 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     ) {
         let requester = &mut self.requester;
         let recovery = &mut requester.recovery;
-        if requester.acknowledged == requester.highest || recovery.not_ready_until.is_some() {
-            recovery.set_busy(false);
-        } else if recovery.is_timed(requester.acknowledged) {
-            recovery.handle_sent(environment.now(), self.attributes.timeout, requester.next, false);
+        if requester.acknowledged != requester.highest
+            && recovery.not_ready_until.is_none()
+            && recovery.is_timed(requester.acknowledged)
+        {
+            recovery.await_answer(environment.now(), self.attributes.timeout);
         }
     }
 
@@ -87,6 +104,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             return Err(Ignored::Service);
         }
         if header.operation == Operation::CongestionNotification {
+            self.slow_down(environment);
             return Ok(());
         }
         let oldest = self.requester.acknowledged;
@@ -126,6 +144,10 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             }
             _ => {}
         }
+        let Requester { acknowledged, next, recovery, .. } = &mut self.requester;
+        if recovery.is_lossy() && *acknowledged > oldest {
+            recovery.handle_delivery(environment.now(), *acknowledged, *next);
+        }
         self.complete_accepted(environment);
         self.restart_timers(environment);
         Ok(())
@@ -143,7 +165,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             let Some(work) = self.sends.works.front() else { return false };
             if work.operation.fetches() {
                 if self.requester.rewound_at != Some(self.requester.acknowledged) {
-                    self.resend();
+                    self.resend(environment);
                 }
                 return false;
             }
@@ -156,15 +178,11 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     #[inline(always)]
     fn advance(&mut self, environment: &mut impl Environment<Memory = M, Address = A>, end: u64) {
         let requester = &mut self.requester;
-        let packets = end - requester.acknowledged;
         requester.acknowledged = end;
         requester.next = requester.next.max(end);
         requester.fetches.pop_front_if(|fetch_end| *fetch_end <= end);
+        requester.read_parts.pop_front_if(|part_end| *part_end <= end);
         requester.recovery.handle_progress();
-        if requester.recovery.is_lossy() {
-            let bytes = packets * u64::from(self.attributes.path_mtu.bytes());
-            requester.recovery.handle_delivery(environment.now(), end, bytes);
-        }
         if self.sends.works.front().is_some_and(|work| work.end_psn == end) {
             self.complete_oldest(environment, CompletionStatus::Success);
         }
@@ -199,7 +217,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             Ok(()) => self.advance(environment, end),
             Err(Fault::Withdrawn) => {
                 self.requester.recovery.suspect(self.requester.highest);
-                self.resend();
+                self.resend(environment);
             }
             Err(Fault::Local) => {
                 let cause = "its local memory cannot be written";
@@ -217,7 +235,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let recovery = &mut self.requester.recovery;
         let (status, cause) = match refusal {
             Acknowledgement::Ack(_) => return,
-            Acknowledgement::Nak(Nak::Sequence) => return self.resend(),
+            Acknowledgement::Nak(Nak::Sequence) => return self.resend(environment),
             Acknowledgement::ReceiverNotReady(_) if recovery.not_ready_until.is_some() => return,
             Acknowledgement::ReceiverNotReady(code) => {
                 let allowed = self.attributes.rnr_retry;
@@ -244,9 +262,20 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
 
     /// Sends everything from the oldest unanswered packet again, since that one is lost.
     #[cold]
-    fn resend(&mut self) {
-        let requester = &mut self.requester;
-        requester.recovery.handle_resend(Some(requester.acknowledged), requester.highest);
-        requester.rewind();
+    fn resend(&mut self, environment: &mut impl Environment<Memory = M, Address = A>) {
+        self.slow_down(environment);
+        self.requester.rewind();
+    }
+
+    /// Handles a sign that the oldest unanswered packet met congestion.
+    #[cold]
+    pub(super) fn slow_down(
+        &mut self,
+        environment: &mut impl Environment<Memory = M, Address = A>,
+    ) {
+        let Requester { acknowledged, recovery, .. } = &mut self.requester;
+        if recovery.is_lossy() {
+            recovery.handle_congestion(environment.now(), *acknowledged);
+        }
     }
 }

@@ -60,11 +60,11 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         Ok(())
     }
 
-    /// Sends the datagram at the cursor.
+    /// Sends the datagram at the cursor. Returns false if the link is full.
     pub(super) fn transmit_datagram(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
-    ) -> Result<(), Fault> {
+    ) -> Result<bool, Fault> {
         match self.sends.works[self.requester.cursor].length as usize {
             length @ ..=SMALL => self.transmit_through(environment, &mut [0; SMALL][..length]),
             length @ ..=LARGEST => self.transmit_through(environment, &mut [0; LARGEST][..length]),
@@ -72,7 +72,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             length => {
                 let number = self.setup.number;
                 tracing::warn!("QP {number:#x} drops a datagram of {length} bytes: over the MTU");
-                Ok(())
+                Ok(true)
             }
         }
     }
@@ -81,7 +81,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
         buffer: &mut [u8],
-    ) -> Result<(), Fault> {
+    ) -> Result<bool, Fault> {
         let work = &self.sends.works[self.requester.cursor];
         let (SendOperation::Send(tag), Target::Datagram { address, qp_number, qkey }) =
             (work.operation, &work.target)
@@ -98,8 +98,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         };
         let keys = self.keys.within(environment.keys(), self.setup.domain);
         self.sends.payload(work.data, 0, work.length, keys).read(buffer)?;
-        environment.send_datagram(address, &header, buffer);
-        self.traffic.sent_bytes += u64::from(work.length);
-        Ok(())
+        let is_sent = environment.send_datagram(address, &header, buffer);
+        self.traffic.sent_bytes += if is_sent { work.length.into() } else { 0 };
+        Ok(is_sent)
     }
 }

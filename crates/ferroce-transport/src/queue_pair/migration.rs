@@ -33,7 +33,6 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         (self.has_alternate, self.has_migrated) = (false, true);
         if self.is_reliable() {
             self.requester.recovery.handle_progress();
-            self.requester.recovery.handle_resend(None, self.requester.highest);
             self.requester.rewind();
         }
         environment.raise(AsyncEventKind::PathMigrated);

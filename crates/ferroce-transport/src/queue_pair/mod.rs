@@ -16,7 +16,7 @@ use ferroce_types::{
     AsyncEventKind, Completion, CompletionOpcode, CompletionStatus, Instant, MigrationState, Mtu,
     QpAttributes, QpCapacity, QpMask, QpState, QpType, Result,
 };
-use ferroce_wire::{Header, Psn, Service};
+use ferroce_wire::{Header, Operation, Psn, Service};
 
 pub use self::datagram::Datagram;
 pub use self::inspection::{Traffic, Unfinished};
@@ -25,7 +25,7 @@ use self::requester::Requester;
 use self::responder::Responder;
 use crate::key_cache::KeyCache;
 use crate::send_queue::SendQueue;
-use crate::{Congestion, Environment, Ignored, Memory, Outlet, Payload, ReceiveQueue, transition};
+use crate::{Environment, Ignored, Memory, Outlet, Path, Payload, ReceiveQueue, transition};
 
 /// What is fixed when a queue pair is made.
 #[derive(Clone, Copy, Debug)]
@@ -153,7 +153,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     pub fn set_path(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
-        path: Option<Arc<Congestion>>,
+        path: Option<Arc<Path>>,
     ) {
         self.requester.recovery.set_path(path);
         self.restart_timers(environment);
@@ -261,7 +261,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         if matches!(self.state(), QpState::Reset | QpState::Init | QpState::Error) {
             return Err(Ignored::State);
         }
-        if header.service != self.service() {
+        if header.service != self.service() && header.operation != Operation::CongestionNotification
+        {
             return Err(Ignored::Service);
         }
         // The same partition, and at least one full member.

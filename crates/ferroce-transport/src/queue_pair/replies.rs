@@ -1,5 +1,7 @@
 //! What a responder owes the peer, sent in the order of the requests.
 
+use std::time::Duration;
+
 use ferroce_types::{Access, AsyncEventKind, RemoteAddress};
 use ferroce_wire::{Acknowledgement, Header, Nak, Operation, Psn};
 
@@ -7,17 +9,39 @@ use super::QueuePair;
 use super::responder::Responder;
 use crate::{Environment, Fault, Memory, Outlet};
 
+/// The least time between two CNPs for one queue pair, as in DCQCN.
+const NOTIFICATION_INTERVAL: Duration = Duration::from_micros(50);
+
 /// An answer that has not been sent, or not all of it.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Reply {
-    Plain { psn: Psn, acknowledgement: Acknowledgement },
-    Atomic { psn: Psn, found: u64 },
-    Read { psn: Psn, domain: u32, remote: RemoteAddress, length: u32, first: bool },
+    Plain {
+        psn: Psn,
+        acknowledgement: Acknowledgement,
+    },
+    Atomic {
+        psn: Psn,
+        found: u64,
+    },
+    Read {
+        psn: Psn,
+        domain: u32,
+        remote: RemoteAddress,
+        length: u32,
+        first: bool,
+    },
+    /// A CNP. It has no number of its own, and keeps the place of the reply behind it.
+    Congestion {
+        psn: Psn,
+    },
 }
 
 impl Reply {
     pub(super) fn psn(&self) -> Psn {
-        let (Self::Plain { psn, .. } | Self::Atomic { psn, .. } | Self::Read { psn, .. }) = self;
+        let (Self::Plain { psn, .. }
+        | Self::Atomic { psn, .. }
+        | Self::Read { psn, .. }
+        | Self::Congestion { psn }) = self;
         *psn
     }
 }
@@ -69,6 +93,28 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         responder.replies.push_back(Reply::Plain { psn, acknowledgement });
     }
 
+    /// Handles the congestion mark that a switch has put on a packet from the peer.
+    #[cold]
+    pub fn handle_mark(
+        &mut self,
+        environment: &mut impl Environment<Memory = M, Address = A>,
+        header: &Header,
+    ) {
+        if header.operation == Operation::ReadResponse {
+            // Its pace is set here, by the requests.
+            self.slow_down(environment);
+        } else if header.operation.is_response() || !self.is_reliable() {
+            return;
+        }
+        let (now, responder) = (environment.now(), &mut self.responder);
+        let first = responder.replies.front();
+        if now >= responder.next_notification && !matches!(first, Some(Reply::Congestion { .. })) {
+            responder.next_notification = now + NOTIFICATION_INTERVAL;
+            let psn = first.map_or(responder.expected.previous(), Reply::psn);
+            responder.replies.push_front(Reply::Congestion { psn });
+        }
+    }
+
     #[inline(never)]
     pub(super) fn transmit_replies(
         &mut self,
@@ -87,6 +133,10 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
                 Reply::Atomic { found, .. } => {
                     header.operation = Operation::AtomicAcknowledge;
                     header.operand = found;
+                }
+                Reply::Congestion { .. } => {
+                    header.operation = Operation::CongestionNotification;
+                    (header.psn, header.migrated) = (Psn::default(), false);
                 }
                 Reply::Read { length: 0, .. } => header.operation = Operation::ReadResponse,
                 Reply::Read { .. } => match self.transmit_read(environment, outlet, header) {

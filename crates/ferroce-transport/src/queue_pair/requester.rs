@@ -3,16 +3,17 @@
 use std::collections::VecDeque;
 
 use ferroce_types::{
-    AsyncEventKind, Completion, CompletionStatus, QpState, RemoteAddress, SendFlags, Tag,
+    AsyncEventKind, Completion, CompletionStatus, Mtu, QpState, RemoteAddress, SendFlags, Tag,
 };
 use ferroce_wire::{Header, Operation, Psn};
 
 use super::QueuePair;
+use crate::path::Burst;
 use crate::recovery::Recovery;
 use crate::{Environment, Fault, Memory, Outlet, SendOperation, Target};
 
-/// On a lossy path, a READ is asked for in parts of this size, which a socket buffer can hold,
-/// and a WRITE or SEND asks for an acknowledgement this often.
+/// On a lossy path, a READ is asked for in parts of this size at most, and a WRITE or SEND asks for
+/// an acknowledgement this often.
 const LOSSY_STRIDE: u32 = 64 << 10;
 /// On a lossless link, only the sequence space limits a READ.
 const LOSSLESS_STRIDE: u32 = 64 << 20;
@@ -39,6 +40,9 @@ pub(super) struct Requester {
     pub(super) cursor: usize,
     /// Where each READ or atomic request in flight ends.
     pub(super) fetches: VecDeque<u64>,
+    /// Where each unanswered part of a READ ends. A repeated request must keep that end: the
+    /// responder may get both, in either order, and counts the packets of the first.
+    pub(super) read_parts: VecDeque<u64>,
     /// The value of `acknowledged` when the requester last went back to it.
     pub(super) rewound_at: Option<u64>,
     /// Slots of the send queue in use, and those among them that completed unsignalled.
@@ -60,6 +64,13 @@ impl Requester {
         self.cursor = 0;
         self.fetches.clear();
         self.rewound_at = Some(self.acknowledged);
+        self.recovery.handle_rewind();
+    }
+
+    /// How many of `length` bytes the path takes now.
+    fn admit(&mut self, number: u32, length: u32, mtu: Mtu, is_divisible: bool) -> Option<u32> {
+        let burst = Burst { first_packet: self.next, length, mtu, is_divisible };
+        self.recovery.admit(number, burst, self.next - self.acknowledged)
     }
 }
 
@@ -121,7 +132,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             Target::Peer => {}
             Target::SharedQueue(number) => header.shared_queue = number,
             Target::Datagram { .. } => {
-                return self.transmit_datagram(environment).map(|()| Some(1));
+                return self.transmit_datagram(environment).map(|is_sent| is_sent.then_some(1));
             }
         }
         let (operation, tag) = match work.operation {
@@ -138,7 +149,17 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let room = self.allowance(remaining).and_then(|length| {
             if self.is_reliable() { outlet.room_to_lend(length) } else { outlet.room(length) }
         });
-        let Some(length) = room else { return Ok(None) };
+        let Some(mut length) = room else { return Ok(None) };
+        if self.requester.recovery.is_lossy() {
+            let (number, is_reliable) = (self.setup.number, self.is_reliable());
+            let admitted = if is_reliable {
+                self.requester.admit(number, length, mtu, true)
+            } else {
+                self.requester.recovery.admit_unreliable(number).then_some(length)
+            };
+            let Some(admitted) = admitted else { return Ok(None) };
+            length = admitted;
+        }
         header.operation = operation;
         header.first = position == 0;
         header.last = length == remaining;
@@ -166,14 +187,17 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     ) -> Result<Option<u32>, Fault> {
         let work = &self.sends.works[self.requester.cursor];
         let mtu = self.attributes.path_mtu;
+        let mut is_new_part = false;
         match work.operation {
             SendOperation::Read(RemoteAddress { address, key }) => {
-                // A repeated request must stay within the first, so parts have fixed ends.
-                let stride = self.stride();
+                let Requester { next, read_parts, .. } = &self.requester;
+                let end = read_parts.get(read_parts.partition_point(|end| end <= next));
+                is_new_part = end.is_none();
+                let most = end.map_or(self.stride(), |end| (end - next) as u32 * mtu.bytes());
                 header.operation = Operation::ReadRequest;
                 header.remote =
                     RemoteAddress { address: address.wrapping_add(position.into()), key };
-                header.remote_length = (work.length - position).min(stride - position % stride);
+                header.remote_length = (work.length - position).min(most);
             }
             SendOperation::CompareSwap { remote, compare, swap } => {
                 header.operation = Operation::CompareSwap;
@@ -190,13 +214,20 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let in_flight = requester.next - requester.acknowledged;
         let depth = self.attributes.initiator_depth.max(1).into();
         let full = requester.fetches.len() >= depth
-            || in_flight > 0 && in_flight + u64::from(packets) > requester.recovery.window(mtu);
+            || in_flight > 0 && in_flight + u64::from(packets) > requester.recovery.window();
         if full || outlet.room(0).is_none() {
             return Ok(None);
         }
+        let admitted = requester.admit(self.setup.number, header.remote_length, mtu, is_new_part);
+        let Some(length) = admitted else { return Ok(None) };
+        header.remote_length = length;
+        let packets = mtu.packets(length);
         outlet.transmit(&header, mtu, 0, [].as_slice())?;
         let end = requester.next + u64::from(packets);
         requester.fetches.push_back(end);
+        if is_new_part {
+            requester.read_parts.push_back(end);
+        }
         let is_late =
             header.remote_length > PROMPT_READ || requester.acknowledged < requester.late_read_end;
         if is_late && !requester.recovery.is_lossy() {
@@ -212,10 +243,9 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             return Some(remaining.min(self.stride()));
         }
         let mtu = self.attributes.path_mtu;
-        let window = self.requester.recovery.window(mtu);
+        let window = self.requester.recovery.window();
         let free = window.saturating_sub(self.requester.next - self.requester.acknowledged);
-        // Half a window at most, so that one burst travels while the other is acknowledged.
-        let most = window.div_ceil(2).saturating_mul(mtu.bytes().into()).min(self.stride().into());
+        let most = (window * u64::from(mtu.bytes())).min(self.stride().into());
         let length = remaining.min(most as u32);
         (free >= mtu.packets(length).into()).then_some(length)
     }
@@ -305,6 +335,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let requester = &mut self.requester;
         requester.start_at(Psn::new(requester.highest as u32));
         requester.rewind();
+        requester.read_parts.clear();
         requester.recovery.stop();
     }
 

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use ferroce_types::{
-    Access, AsyncEventKind, Completion, CompletionOpcode, CompletionStatus, QpState, QpType,
-    RemoteAddress, Tag, limits,
+    Access, AsyncEventKind, Completion, CompletionOpcode, CompletionStatus, Instant, QpState,
+    QpType, RemoteAddress, Tag, limits,
 };
 use ferroce_wire::{Acknowledgement, Header, Nak, Operation, Psn};
 
@@ -30,6 +30,7 @@ pub(super) struct Responder {
     atomics: VecDeque<(Psn, u64)>,
     pub(super) replies: VecDeque<Reply>,
     pub(super) abandoned: bool,
+    pub(super) next_notification: Instant,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -2,7 +2,9 @@
 
 use std::net::{SocketAddr, UdpSocket};
 use std::num::NonZeroU32;
+use std::sync::Arc;
 
+use ferroce_engine::{Flow, Gate, Origin, Parcel, port_of_block};
 use ferroce_transport::{Fault, Gather, Outlet, Piece};
 use ferroce_types::{Errno, Mtu, RemoteAddress, Tag};
 use ferroce_wire::icrc::Envelope;
@@ -11,7 +13,7 @@ use rustix::net::{AddressFamily, Protocol, RecvFlags, SocketType};
 
 use super::{Constant, FAMILIES, datagram, drain, expect, flow, open, send};
 use crate::testing::{Lab, eventually, ip};
-use crate::udp::{WireLink, port_from, system};
+use crate::udp::{News, WireLink, port_from, system};
 
 /// The first `.1` bytes of some memory, in pieces that do not line up with packets.
 struct Pieces<'a>(&'a Constant, u32);
@@ -48,10 +50,12 @@ fn write(length: u32) -> Header {
 }
 
 fn transmit(link: &WireLink, mtu: Mtu, lengths: &[u32]) {
-    let mut outlet = link.open();
+    let mut outlet = link.open(7);
     for &length in lengths {
         outlet.transmit(&write(length), mtu, length, Pieces(&pattern(length), length)).unwrap();
     }
+    drop(outlet);
+    link.0.sender.end_posting();
 }
 
 #[test]
@@ -59,7 +63,7 @@ fn bursts_arrive_as_the_packets_that_they_stand_for() {
     let (here, there) = Lab::pair(9000);
     let (sender, receiver) = (open(&here), open(&there));
     for addresses in FAMILIES.into_iter().chain([("fe80::1", "fe80::2")]) {
-        let link = sender.link(&flow(addresses), 0x5001).unwrap();
+        let link = super::link(&sender, &flow(addresses)).unwrap();
         for mtu in [Mtu::Bytes256, Mtu::Bytes1024, Mtu::Bytes4096] {
             let lengths = [0, 8, 8, 1, 8, mtu.bytes(), mtu.bytes() + 1, 70_001];
             transmit(&link, mtu, &lengths);
@@ -70,7 +74,7 @@ fn bursts_arrive_as_the_packets_that_they_stand_for() {
                 for (index, packet) in (0..count).zip(&mut packets) {
                     assert_eq!(packet.header, packet::cut(&write(length), index, count));
                     let flow_label = packet.flow.flow_label;
-                    assert_eq!(packet.flow, ferroce_engine::Flow { flow_label, ..flow(addresses) });
+                    assert_eq!(packet.flow, Flow { flow_label, ..flow(addresses) });
                     bytes.extend(packet.payload);
                 }
                 assert!(bytes == pattern(length).0, "{length} bytes at {mtu:?}");
@@ -87,7 +91,7 @@ fn ids_on_the_wire(prepare: impl FnOnce(&WireLink)) -> Vec<u16> {
     here.run("ip link set wire0 gso_max_segs 1");
     let udp = Protocol::from_raw(NonZeroU32::new(17).unwrap());
     let tap = there.socket(AddressFamily::INET, SocketType::RAW, Some(udp)).unwrap();
-    let link = open(&here).link(&flow(FAMILIES[0]), 0x5001).unwrap();
+    let link = super::link(&open(&here), &flow(FAMILIES[0])).unwrap();
     prepare(&link);
     transmit(&link, Mtu::Bytes1024, &[5500]);
 
@@ -117,7 +121,7 @@ fn the_kernel_gives_packets_the_ids_that_their_icrcs_assume() {
 fn packets_go_one_by_one_where_segmentation_is_refused() {
     // The kernel does not cut for a socket that sends no checksums.
     let refuse = |link: &WireLink| {
-        system::set_number(link.socket(), libc::SOL_SOCKET, libc::SO_NO_CHECK, 1).unwrap();
+        system::set_number(link.0.socket(), libc::SOL_SOCKET, libc::SO_NO_CHECK, 1).unwrap();
     };
     assert_eq!(ids_on_the_wire(refuse), [0; 6]);
 }
@@ -126,8 +130,8 @@ fn packets_go_one_by_one_where_segmentation_is_refused() {
 fn a_burst_whose_payload_fails_sends_nothing() {
     let (here, there) = Lab::pair(1500);
     let (sender, receiver) = (open(&here), open(&there));
-    let link = sender.link(&flow(FAMILIES[0]), 0x5001).unwrap();
-    let (memory, mut outlet) = (pattern(4000), link.open());
+    let link = super::link(&sender, &flow(FAMILIES[0])).unwrap();
+    let (memory, mut outlet) = (pattern(4000), link.open(7));
     let mut attempt = |length, given| {
         outlet.transmit(&write(length), Mtu::Bytes1024, length, Pieces(&memory, given))
     };
@@ -137,6 +141,7 @@ fn a_burst_whose_payload_fails_sends_nothing() {
     }
     assert_eq!(attempt(7, 7), Ok(()));
     drop(outlet);
+    sender.flush();
     let lengths: Vec<_> = expect(&receiver, 2).iter().map(|it| it.payload.len()).collect();
     assert_eq!((lengths, sender.counters().sent), (vec![1024, 7], 2));
 }
@@ -165,10 +170,10 @@ fn what_the_kernel_refuses_is_counted() {
     let sender = open(&here);
     for addresses in FAMILIES {
         assert!(!send(&sender, &flow(addresses), 0x5001, &[0; 4096]));
-        transmit(&sender.link(&flow(addresses), 0x5001).unwrap(), Mtu::Bytes4096, &[3 * 4096]);
+        transmit(&super::link(&sender, &flow(addresses)).unwrap(), Mtu::Bytes4096, &[3 * 4096]);
     }
     assert_eq!((sender.counters().sent, sender.counters().unsent), (0, 8));
-    let mixed = sender.link(&flow(("192.0.2.1", "fd00::2")), 0x5001);
+    let mixed = super::link(&sender, &flow(("192.0.2.1", "fd00::2")));
     assert_eq!(mixed.unwrap_err().errno(), Errno::EINVAL);
 }
 
@@ -191,13 +196,49 @@ fn a_groups_packets_reach_its_one_member_among_other_processes() {
 }
 
 #[test]
-fn a_port_that_cannot_be_had_is_explained() {
-    let lab = Lab::new();
-    let _other = lab.enter(|| UdpSocket::bind("0.0.0.0:4791")).unwrap().unwrap();
-    let error = crate::udp::Wire::open(lab.0.clone()).unwrap_err();
-    assert_eq!(error.errno(), Errno::EADDRINUSE);
-    assert!(error.cause().contains("FERROCE_UDP_PORT"), "{error}");
+fn a_process_without_the_standard_port_is_reached_at_its_own_until_it_ends() {
+    let (here, there) = Lab::pair(1500);
+    let other = there.enter(|| UdpSocket::bind("0.0.0.0:4791")).unwrap().unwrap();
+    let (sender, receiver) = (open(&here), open(&there));
+    assert!(!receiver.standing().has_standard_port);
+    receiver.adopt_block(5);
+    let (gate, header) = (Arc::new(Gate::new(port_of_block(5))), &datagram(0x5001));
+    gate.set_own(true);
+    let send = |flow: &Flow| {
+        let parcel = Parcel { header, flow, payload: b"own", origin: Origin::Local };
+        sender.link(flow, &gate).unwrap().send_packet(&parcel);
+        sender.knock(flow, port_of_block(5));
+    };
+    let hears = |address: &str, is_open: bool| {
+        let (mut knocked, mut refused) = (false, false);
+        eventually(|| {
+            sender.receive(true, |news| match news {
+                News::Knock(from, _, found) => knocked |= (from, found) == (ip(address), is_open),
+                News::Closed(from, port) => refused |= (from, port) == (ip(address), gate.port()),
+                _ => {}
+            });
+            knocked && refused != is_open
+        });
+    };
+    for addresses in FAMILIES {
+        send(&flow(addresses));
+        let arrived = expect(&receiver, 1)[0].flow;
+        assert_eq!(Flow { flow_label: 0, ..arrived }, flow(addresses));
+        hears(addresses.1, true);
+    }
+    drop(other);
+    eventually(|| receiver.standing().has_standard_port);
+    drop(receiver);
+    // A socket that has been closed lives on for a moment if another test has just forked.
+    eventually(|| !there.run("ss -Hlntu").contains(&port_of_block(5).to_string()));
+    for addresses in FAMILIES {
+        send(&flow(addresses));
+        hears(addresses.1, false);
+    }
+}
 
+#[test]
+fn the_port_setting_is_checked() {
     assert_eq!(port_from("4792".as_ref()), Ok(4792));
     for setting in ["0", "65536", "roce"] {
         assert_eq!(port_from(setting.as_ref()).unwrap_err().errno(), Errno::EINVAL);

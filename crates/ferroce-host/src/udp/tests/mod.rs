@@ -5,11 +5,11 @@ mod sharing;
 
 use std::sync::Arc;
 
-use ferroce_engine::{Flow, Inbox, Origin, Parcel};
+use ferroce_engine::{Flow, Gate, Inbox, Origin, Parcel};
 use ferroce_transport::{Atomic, Fault, Memory};
 use ferroce_wire::{Header, Service};
 
-use super::{Wire, WireInbox};
+use super::{News, Wire, WireLink};
 use crate::testing::{Lab, eventually, ip};
 
 /// The addresses of the two hosts of [`Lab::pair`].
@@ -58,15 +58,21 @@ fn datagram(destination_qp: u32) -> Header {
     Header { service: Service::Ud, first: true, last: true, destination_qp, ..Header::default() }
 }
 
+/// The way to the standard port.
+fn link(wire: &Wire, flow: &Flow) -> ferroce_types::Result<WireLink> {
+    wire.link(flow, &Arc::new(Gate::new(0xf005)))
+}
+
 fn send(wire: &Wire, flow: &Flow, destination_qp: u32, payload: &[u8]) -> bool {
     let parcel = Parcel { header: &datagram(destination_qp), flow, payload, origin: Origin::Local };
-    wire.link(flow, destination_qp).unwrap().send_packet(&parcel)
+    link(wire, flow).unwrap().send_packet(&parcel)
 }
 
 /// What has arrived so far.
 fn drain(wire: &Wire, thorough: bool) -> Vec<Received> {
     let mut packets = Vec::new();
-    let mut deliver = |inbox: &mut WireInbox<'_>| {
+    let mut deliver = |news: News<'_, '_>| {
+        let News::Packets(inbox) = news else { return };
         while let Some(arrival) = Inbox::<Constant>::peek(inbox) {
             let (header, flow) = (*arrival.header, *arrival.flow.unwrap());
             packets.push(Received { header, flow, payload: arrival.payload.to_vec() });

@@ -69,7 +69,7 @@ fn a_newcomer_needs_no_help_from_a_stopped_process() {
 }
 
 #[test]
-fn replies_reach_the_owner_of_their_id_and_requests_anyone() {
+fn replies_reach_the_owner_of_their_id_and_requests_their_listener() {
     let (here, there) = Lab::pair(1500);
     let (sender, members) = (open(&here), [0x11, 0x22, 0x33].map(|block| join(&there, block)));
     eventually(|| is_steered(&sender, &members));
@@ -82,7 +82,15 @@ fn replies_reach_the_owner_of_their_id_and_requests_anyone() {
     for &Member { block, .. } in &members {
         assert_eq!(send_mad(0x13, 28, block), Some(block), "a REP");
         assert_eq!(send_mad(0x18, 24, block), Some(block), "a SIDR_REP");
-        eventually(|| send_mad(0x10, 24, 0) == Some(block));
+    }
+    for Member { wire, block } in &members {
+        let _port = wire.adopt_service(7000 + *block as u16);
+        for attribute in [0x10, 0x17] {
+            let mut mad = [0; 256];
+            mad[17] = attribute;
+            mad[38..40].copy_from_slice(&(7000 + *block as u16).to_be_bytes());
+            assert_eq!(taker(&sender, &members, 0, 1, &mad), Some(*block), "a request");
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod calls;
 mod devices;
+mod hosts;
 mod load;
 mod namespaces;
 mod peers;

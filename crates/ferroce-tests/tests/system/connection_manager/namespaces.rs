@@ -48,21 +48,6 @@ fn a_loopback_listener_stays_off_the_network() {
 }
 
 #[test]
-fn without_the_udp_port_only_this_host_is_reached() {
-    let (host, other) = Host::pair(1500);
-    let _occupier = host.enter(|| UdpSocket::bind("[::]:4791")).unwrap();
-    let server = steps(&host, "id tcp bind 0.0.0.0 5001 listen serve");
-    let server = server.env("FERROCE_LOG", "warn").serve();
-    assert_eq!(connect(&host, host.ipv4(), 5001), "ESTABLISHED 0");
-    assert_has(&server.succeeds().stderr, "may serve only this host");
-
-    let client = steps(&host, format!("id tcp connect {} 5001", other.ipv4()));
-    let output = client.env("FERROCE_LOG", "warn").succeeds();
-    assert_eq!(output.stdout, "resolve EADDRINUSE\n");
-    assert_has(&output.stderr, "4791");
-}
-
-#[test]
 fn a_link_local_listener_is_reached_through_its_scope() {
     let (server, client) = Host::pair(1500);
     server.root("ip address add fe80::18/64 dev eth0 nodad").succeeds();
