@@ -13,6 +13,8 @@
 use ferroce_abi as abi;
 
 mod call;
+mod launcher;
+mod nldev;
 mod private;
 mod process;
 mod rdmacm;

@@ -39,7 +39,7 @@ impl Env {
     fn print(self, settings: &Settings) -> Outcome {
         let mut out = io::stdout().lock();
         let own = settings.variables().chain(self.instruments.prepare()?);
-        for (name, value) in library::variables()?.into_iter().chain(own) {
+        for (name, value) in library::environment(own.collect())? {
             let value = value.to_string_lossy();
             match self.format {
                 Format::Shell => writeln!(out, "export {name}='{}'", value.replace('\'', r"'\''"))?,

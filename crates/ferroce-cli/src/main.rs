@@ -10,6 +10,7 @@ mod inject;
 mod instruments;
 mod library;
 mod manual;
+mod mpi;
 mod offer;
 mod peer;
 mod perf;
@@ -56,9 +57,13 @@ enum Command {
     Completions(manual::Completions),
     /// Print the manual page
     Man,
+    #[command(hide = true)]
+    Stage(mpi::Stage),
 }
 
 fn main() -> ExitCode {
+    // SAFETY: no other thread exists yet.
+    unsafe { mpi::adopt_settings() };
     let Arguments { command, settings } = Arguments::parse();
     // SAFETY: no other thread exists yet.
     unsafe { settings.export() };
@@ -74,6 +79,7 @@ fn main() -> ExitCode {
         Command::Run(run) => run.execute(),
         Command::Ping(ping) => instruments::after_recording(ping.execute()),
         Command::Perf(perf) => instruments::after_recording(perf.execute()),
+        Command::Stage(stage) => stage.execute(),
         Command::Doctor(doctor) => doctor.execute(),
         Command::Completions(completions) => completions.execute(Arguments::command()),
         Command::Man => manual::print_page(Arguments::command()),

@@ -27,10 +27,7 @@ pub struct Run {
 impl Run {
     /// Becomes the program, or with a capture waits for it.
     pub fn execute(self) -> ExitCode {
-        let variables = self
-            .instruments
-            .prepare()
-            .and_then(|more| Ok(library::variables()?.into_iter().chain(more).collect()));
+        let variables = self.instruments.prepare().and_then(|more| Ok(library::environment(more)?));
         let variables: Vec<_> = match variables {
             Ok(variables) => variables,
             Err(error) => {

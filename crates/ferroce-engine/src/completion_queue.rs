@@ -81,7 +81,7 @@ impl<P: Platform> Context<P> {
             channel.lifetime.retain("completion channel")?.keep();
         }
         counted.keep();
-        Ok(Arc::new(CompletionQueue {
+        Ok(self.list(CompletionQueue {
             engine: Arc::clone(self.engine()),
             occupied: false.into(),
             armed: UNARMED.into(),

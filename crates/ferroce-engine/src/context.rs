@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ferroce_types::{AsyncEventKind, Result, ensure};
 
+use crate::inventory::Inventory;
 use crate::lifetime::Quota;
 use crate::{AsyncEvent, Device, Engine, EventQueue, EventSource, Platform};
 
@@ -15,6 +16,7 @@ pub struct Context<P: Platform> {
     engine: Arc<Engine<P>>,
     device: Arc<Device>,
     events: EventQueue<P, AsyncEvent>,
+    pub(crate) inventory: Inventory,
     pub(crate) domains: Quota,
     pub(crate) completion_queues: Quota,
     pub(crate) shared_queues: Quota,
@@ -31,6 +33,7 @@ impl<P: Platform> Context<P> {
             engine: Arc::clone(engine),
             device: Arc::clone(device),
             events: EventQueue::new(engine)?,
+            inventory: Inventory::default(),
             domains: Quota::default(),
             completion_queues: Quota::default(),
             shared_queues: Quota::default(),

@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 
 use ferroce_subnet::Subnet;
+use ferroce_transport::Traffic;
 use ferroce_types::{
     AsyncEventKind, Gid, GidEntry, Interface, LinkLayer, Mtu, Port, PortState, is_routable, limits,
 };
@@ -24,6 +25,8 @@ pub struct Device {
     now: RwLock<(Arc<Interface>, Arc<Port>)>,
     removed: AtomicBool,
     spares_taken: AtomicUsize,
+    /// What its destroyed queue pairs carried.
+    pub(crate) past_traffic: Mutex<Traffic>,
 }
 
 impl Device {
@@ -37,6 +40,7 @@ impl Device {
             now: RwLock::new((Arc::new(interface), port)),
             removed: false.into(),
             spares_taken: 0.into(),
+            past_traffic: Mutex::default(),
         }
     }
 

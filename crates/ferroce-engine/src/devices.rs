@@ -17,6 +17,8 @@ pub(crate) struct Devices {
     all: Vec<Arc<Device>>,
     /// How many are listed.
     listed: usize,
+    /// How often the interfaces have changed.
+    changes: u64,
     /// What connections over loopback use while its own device is not listed.
     stand_in: Option<Arc<Device>>,
 }
@@ -32,6 +34,11 @@ impl<P: Platform> Engine<P> {
     pub fn devices(&self) -> Vec<Arc<Device>> {
         let devices = read(&self.devices);
         devices.all[..devices.listed].to_vec()
+    }
+
+    /// A number that stays the same while the devices do.
+    pub fn device_changes(&self) -> u64 {
+        read(&self.devices).changes
     }
 
     /// Those, and then the devices that are reached only through their addresses.
@@ -150,6 +157,7 @@ impl<P: Platform> Engine<P> {
             }
         }
         devices.listed = listed.len();
+        devices.changes += 1;
         let lost_stand_in = devices.stand_in.take_if(|it| gone.contains_key(&it.index())).is_some();
         drop(devices);
 

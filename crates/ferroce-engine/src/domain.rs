@@ -22,7 +22,7 @@ impl<P: Platform> Context<P> {
         self.check_usable()?;
         self.domains.take(limits::PROTECTION_DOMAINS, "protection domains")?.keep();
         let (context, handle) = (Arc::clone(self), self.engine().new_handle());
-        Ok(Arc::new(ProtectionDomain { context, handle, lifetime: Lifetime::default() }))
+        Ok(self.list(ProtectionDomain { context, handle, lifetime: Lifetime::default() }))
     }
 }
 

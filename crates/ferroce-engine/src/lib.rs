@@ -23,6 +23,7 @@ mod event_queue;
 mod events;
 mod infiniband;
 mod instruments;
+mod inventory;
 mod lid;
 mod lifetime;
 mod memory;
@@ -51,6 +52,7 @@ pub use ferroce_transport::{
 };
 use ferroce_types::sync::{lock, read, write};
 pub use instruments::{ConnectionStatus, Faults, Injection, QueuePairStatus, Recorder};
+pub use inventory::Resource;
 pub use memory::{MemoryRegion, MemoryWindow};
 pub use offer::Offer;
 pub use platform::{

@@ -21,6 +21,11 @@ impl Lifetime {
         self.0.fetch_sub(1, Ordering::AcqRel);
     }
 
+    /// How many objects depend on it, unless it is destroyed.
+    pub(crate) fn users(&self) -> Option<u32> {
+        Some(self.0.load(Ordering::Acquire)).filter(|users| *users != DESTROYED)
+    }
+
     /// Marks the object destroyed. Returns false if it already was.
     pub(crate) fn end(&self, what: &str) -> Result<bool> {
         match self.0.compare_exchange(0, DESTROYED, Ordering::AcqRel, Ordering::Acquire) {

@@ -84,7 +84,7 @@ impl<P: Platform> ProtectionDomain<P> {
         let key =
             engine.keys.register(self.handle(), Arc::clone(&memory), address, access, random)?;
         retained.keep();
-        Ok(Arc::new(MemoryRegion { key: Key::new(self, key), memory, address, access }))
+        Ok(self.context().list(MemoryRegion { key: Key::new(self, key), memory, address, access }))
     }
 
     /// Makes an unbound window.
@@ -103,6 +103,10 @@ impl<P: Platform> MemoryRegion<P> {
     #[inline]
     pub fn key(&self) -> u32 {
         self.key.value
+    }
+
+    pub(crate) fn is_registered(&self) -> bool {
+        !self.key.removed.load(Ordering::Acquire)
     }
 
     /// The protection domain that it is in.

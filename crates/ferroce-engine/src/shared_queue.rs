@@ -74,7 +74,7 @@ impl<P: Platform> ProtectionDomain<P> {
         let quota = &self.context().shared_queues;
         quota.take(limits::SHARED_RECEIVE_QUEUES, "shared receive queues")?.keep();
         retained.keep();
-        Ok(Arc::new(SharedQueue {
+        Ok(self.context().list(SharedQueue {
             domain: Arc::clone(self),
             number: self.engine().new_handle() & 0xff_ffff,
             xrc,

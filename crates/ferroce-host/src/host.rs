@@ -14,7 +14,7 @@ use ferroce_types::{Instant, Result, Route};
 
 use crate::alarm::now;
 use crate::fork::Birth;
-use crate::instruments::{Console, Prepared};
+use crate::instruments::{Console, Prepared, counters};
 use crate::link_layer::offer_from_env;
 use crate::local::{Bell, Connection, Listener, Shared};
 use crate::namespace::Namespace;
@@ -42,6 +42,7 @@ pub struct Host {
     blocks: Mutex<Vec<u16>>,
     pub(crate) following_network: Mutex<()>,
     pub(crate) console: Console,
+    pub(crate) counts_added: counters::Added,
 }
 
 /// Holds a name in the host's directory, the membership of an IP multicast group, or a UDP port.
@@ -82,6 +83,7 @@ impl Host {
             wire_dispatch: Mutex::default(),
             console,
             birth: Birth::now(),
+            counts_added: counters::Added::default(),
             engine: OnceLock::new(),
             wire: OnceLock::new(),
             network,

@@ -18,6 +18,7 @@ pub mod netlink;
 mod pollers;
 mod random;
 mod registry;
+pub mod scratch;
 pub mod shield;
 mod signal;
 #[cfg(test)]

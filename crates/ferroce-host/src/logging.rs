@@ -4,9 +4,11 @@
 //! lines from several threads or processes do not mix.
 
 use std::fmt::{self, Write as _};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::hash::BuildHasher;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::SystemTime;
 
+use rustc_hash::FxBuildHasher;
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber, span};
@@ -23,7 +25,7 @@ pub fn init_logging() {
     let setting = std::env::var_os("FERROCE_LOG").unwrap_or_default();
     if let Some(level) = level(&setting.to_string_lossy()) {
         // An error says that there is a subscriber already.
-        let _ = tracing::subscriber::set_global_default(Log { level });
+        let _ = tracing::subscriber::set_global_default(Log { level, repeats: Repeats::default() });
     }
     DONE.store(true, Ordering::Relaxed);
 }
@@ -46,6 +48,43 @@ fn level(setting: &str) -> Option<Level> {
 
 struct Log {
     level: Level,
+    repeats: Repeats,
+}
+
+/// How often each line has come, whatever its numbers. A slot has its line's hash, and its count.
+struct Repeats([(AtomicU64, AtomicU64); 256]);
+
+impl Default for Repeats {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Default::default()))
+    }
+}
+
+impl Repeats {
+    /// What to add to `message`, or `None` to leave it out.
+    fn note(&self, message: &str) -> Option<String> {
+        const IN_FULL: u64 = 5;
+        let words = message.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+        let words: Vec<_> =
+            words.filter(|it| !it.starts_with(|it: char| it.is_ascii_digit())).collect();
+        let hash = FxBuildHasher.hash_one(words) | 1;
+        let is_its_own = |(key, _): &&(AtomicU64, _)| {
+            key.compare_exchange(0, hash, Ordering::Relaxed, Ordering::Relaxed)
+                .err()
+                .is_none_or(|it| it == hash)
+        };
+        match self
+            .0
+            .iter()
+            .find(is_its_own)
+            .map_or(1, |(_, count)| count.fetch_add(1, Ordering::Relaxed) + 1)
+        {
+            ..IN_FULL => Some(String::new()),
+            IN_FULL => Some(" (more like this are only counted)".into()),
+            count => (count == 10_u64.pow(count.ilog10()))
+                .then(|| format!(" ({count} like this so far)")),
+        }
+    }
 }
 
 impl Subscriber for Log {
@@ -62,6 +101,10 @@ impl Subscriber for Log {
     fn event(&self, event: &Event<'_>) {
         let mut line = Line::default();
         event.record(&mut line);
+        if self.level <= Level::WARN {
+            let Some(note) = self.repeats.note(&line.message) else { return };
+            line.fields += &note;
+        }
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let seconds = now.as_secs();
         let text = format!(
@@ -107,6 +150,14 @@ impl Visit for Line {
 #[cfg(test)]
 mod tests {
     use std::process::Command;
+
+    #[test]
+    fn lines_that_differ_only_in_their_numbers_are_folded() {
+        let repeats = super::Repeats::default();
+        let shown = (1..=150).filter(|qp| repeats.note(&format!("QP {qp:#x} failed")).is_some());
+        assert_eq!(shown.collect::<Vec<_>>(), [1, 2, 3, 4, 5, 10, 100]);
+        assert_eq!(repeats.note("QP 0x1 is fine").unwrap(), "");
+    }
 
     /// Runs itself in a new process for each setting, since a process has one subscriber.
     #[test]

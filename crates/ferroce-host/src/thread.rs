@@ -98,6 +98,7 @@ impl Worker {
             KICK if wakers.leaving.swap(false, AcqRel) => {
                 self.engine.shutdown();
                 host.drain_wire();
+                host.add_counts();
                 *lock(&wakers.has_left.0) = true;
                 wakers.has_left.1.notify_all();
             }

@@ -147,6 +147,15 @@ impl Host {
         &self.home
     }
 
+    /// Gives it the name, boot ID and `/dev/shm` by which UCX and MPI tell machines apart.
+    pub fn become_a_machine(&self, name: &str) {
+        let script = format!(
+            "echo {name} >/proc/sys/kernel/hostname; mount -t tmpfs none /dev/shm
+             cat /proc/sys/kernel/random/uuid >boot_id; mount --bind boot_id /proc/sys/kernel/random/boot_id"
+        );
+        self.root("sh -ec").arg(script).succeeds();
+    }
+
     /// Makes packets leave one by one. Otherwise a GSO batch crosses a veth pair whole, and a
     /// capture or a filter sees it as one packet.
     pub fn disable_offloads(&self) {
@@ -215,9 +224,12 @@ impl Host {
             Some(words) => {
                 (words.clone(), format!("setpriv --reuid {user} --regid {user} --clear-groups"))
             }
-            None => {
-                (vec![], format!("nsenter -t {id} --net --mount -S {user} -G {user} --wdns={home}"))
-            }
+            None => (
+                vec![],
+                format!(
+                    "nsenter -t {id} --net --mount --uts --ipc -S {user} -G {user} --wdns={home}"
+                ),
+            ),
         };
         words.extend(line.split_whitespace().map(String::from));
         words
@@ -231,7 +243,12 @@ impl Host {
     fn numbered(number: u8) -> Self {
         let set_up = "mount -t sysfs sysfs /sys && ip link set lo up \
             && echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad";
-        let holder = Janitor::start(&["unshare", "--net", "--mount"], set_up, KILL_GROUP, &[]);
+        let holder = Janitor::start(
+            &["unshare", "--net", "--mount", "--uts", "--ipc"],
+            set_up,
+            KILL_GROUP,
+            &[],
+        );
         Self { holder, guest: None, interface: "eth0", number, home: scratch_directory() }
     }
 

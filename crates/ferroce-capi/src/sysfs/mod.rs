@@ -1,51 +1,83 @@
 //! What programs find under `/sys/class/infiniband` and `/dev/infiniband`.
 //!
 //! Nothing can be mounted there without privilege. So [`interpose`] stands in for the C library's
-//! path functions, and sends those paths into a folder that [`tree`] describes and [`store`] writes.
+//! path functions, and sends [those paths](path) into a folder that [`tree`] describes and [`store`] writes.
 
 mod interpose;
+mod path;
 mod store;
 mod tree;
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
-use std::{fs, ptr};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+use std::{env, fs, ptr};
 
+use ferroce_host::fork::PerProcess;
+use ferroce_host::instruments::counters;
 use ferroce_types::{Error, Result, ensure};
 
 use crate::call::{self, Required};
 
-const DEVICES: [&str; 3] =
-    ["/sys/class/infiniband", "/sys/class/infiniband_verbs", "/dev/infiniband"];
-/// libpci ends a program on a machine that has no PCI bus, so such a machine gets an empty one.
-const PCI_BUS: &str = "/sys/bus/pci";
-
-/// Whether `path` may be one of ours. Every path that the program uses passes through here.
-#[inline]
-fn is_candidate(path: &[u8]) -> bool {
-    path.starts_with(b"/sys/class/infiniband")
-        || path.starts_with(b"/dev/infiniband")
-        || path.starts_with(PCI_BUS.as_bytes())
-}
-
-/// Where `path` really is, if it is one of ours.
-fn locate(path: &CStr) -> Result<Option<CString>> {
-    let lies_in = |folder: &str| Path::new(OsStr::from_bytes(path.to_bytes())).starts_with(folder);
-    let tree = if DEVICES.into_iter().any(lies_in) {
-        tree::devices(&ferroce_host::engine()?.devices())
-    } else if lies_in(PCI_BUS) && !has_pci_bus() {
-        tree::empty_pci_bus()
+/// Where `given` really is, if it is one of ours. A relative one starts at `folder`.
+fn locate(folder: c_int, given: &CStr) -> Result<Option<CString>> {
+    let Some(spelled) = absolute(folder, given) else { return Ok(None) };
+    let path = path::plain(&spelled);
+    let root = if path::is_of_devices(&path) {
+        root_of_devices()?
+    } else if path.starts_with(path::PCI_BUS) && rustix::fs::stat(path::PCI_BUS).is_err() {
+        store::provide(&tree::empty_pci_bus())?
+    } else if spelled.ancestors().any(|part| path::is_of_devices(&path::plain(part))) {
+        // It leaves our folders again, which the kernel would not find on the way.
+        PathBuf::new()
     } else {
         return Ok(None);
     };
-    let root = store::provide(&tree).map_err(|error| Error::system("writing sysfs", error))?;
-    Ok(CString::new([&root.into_os_string().into_vec(), path.to_bytes()].concat()).ok())
+    let end: &[u8] = if given.to_bytes().ends_with(b"/") { b"/" } else { b"" };
+    Ok(CString::new([&root.into_os_string().into_vec(), path.as_os_str().as_bytes(), end].concat())
+        .ok())
 }
 
-fn has_pci_bus() -> bool {
-    // Spelled so that it is no candidate.
-    Path::new("/sys/bus/./pci").exists()
+fn absolute(folder: c_int, given: &CStr) -> Option<PathBuf> {
+    let given = Path::new(OsStr::from_bytes(given.to_bytes()));
+    let start = match folder {
+        _ if given.is_absolute() => PathBuf::new(),
+        libc::AT_FDCWD => env::current_dir().ok()?,
+        _ => fs::read_link(format!("/proc/thread-self/fd/{folder}")).ok()?,
+    };
+    Some(start.join(given))
+}
+
+/// The root of the tree of the devices as they are now.
+fn root_of_devices() -> Result<PathBuf> {
+    /// The engine and its count of changes, when the tree was last marked as used, and its root.
+    type Known = ((usize, u64), Instant, PathBuf);
+    static KNOWN: PerProcess<Mutex<Option<Known>>> = PerProcess::new();
+    const FRESH: Duration = Duration::from_secs(10);
+
+    let engine = ferroce_host::engine()?;
+    let key = (ptr::from_ref(&*engine).addr(), engine.device_changes());
+    let mut known = KNOWN.get_or_init(Mutex::default).lock().unwrap_or_else(|it| it.into_inner());
+    if let Some((_, _, root)) = known.as_ref().filter(|it| it.0 == key && it.1.elapsed() < FRESH) {
+        return Ok(root.clone());
+    }
+    let root = store::provide(&tree::devices(&engine.devices()))?;
+    Ok(known.insert((key, Instant::now(), root)).2.clone())
+}
+
+/// Brings a file up to date that is about to be opened, if it is a counter of ours.
+fn count(folder: c_int, given: &CStr) -> Result<()> {
+    let Some(file) = absolute(folder, given) else { return Ok(()) };
+    let shown = store::shown_as(&path::plain(&file)).unwrap_or_default();
+    let Ok(within) = shown.strip_prefix("/sys/class/infiniband") else { return Ok(()) };
+    let devices = ferroce_host::engine()?.devices();
+    let device = devices.iter().find(|device| within.starts_with(device.name()));
+    let (Some(device), Some(counter)) = (device, tree::counter_at(given.to_bytes())) else {
+        return Ok(());
+    };
+    store::replace(&file, counters::read(device)?[counter.index] / counter.unit)
 }
 
 #[unsafe(no_mangle)]

@@ -1,22 +1,31 @@
-//! Keeps trees on disk. A tree is named after its contents and never changes, so a user's processes
-//! share it without locks, and a change of devices simply leads to another.
+//! Keeps trees on disk. A tree is named after its contents and only its counters change, so a
+//! user's processes share it without locks, and a change of devices simply leads to another.
 
-use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, RandomState};
-use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::process;
 use std::time::{Duration, SystemTime};
-use std::{env, process};
+
+use ferroce_host::scratch;
+use ferroce_types::{Error, Result};
 
 use super::tree::{Entry, Tree};
 
+/// How the name starts of what is being written or removed.
+const DRAFT: &str = "draft-";
 /// How long a tree that nobody looks at is kept.
 const LIFETIME: Duration = Duration::from_secs(600);
+/// The same for a port's counters.
+const LIFETIME_OF_COUNTERS: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// The folder that holds `tree`, written now if need be.
-pub fn provide(tree: &Tree) -> io::Result<PathBuf> {
-    let store = open_store()?;
+pub fn provide(tree: &Tree) -> Result<PathBuf> {
+    let failed = |error| Error::system("writing sysfs", error);
+    let store = scratch::make_folder().map_err(failed)?;
     let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(tree);
     let root = store.join(format!("{hash:016x}"));
     if File::open(&root).and_then(|root| root.set_modified(SystemTime::now())).is_ok() {
@@ -29,29 +38,27 @@ pub fn provide(tree: &Tree) -> io::Result<PathBuf> {
         let _ = fs::remove_dir_all(&draft);
     }
     // Another process may have been quicker.
-    if root.exists() { Ok(root) } else { written.map(|()| root) }
+    if root.exists() { Ok(root) } else { written.map(|()| root).map_err(failed) }
 }
 
-fn open_store() -> io::Result<PathBuf> {
-    // SAFETY: it has no preconditions.
-    let user = unsafe { libc::geteuid() };
-    let open = |place: &Path| {
-        let store = place.join(format!("ferroce-sysfs-{user}"));
-        match DirBuilder::new().mode(0o700).create(&store) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-            _ => {}
-        }
-        let facts = store.symlink_metadata()?;
-        if !facts.is_dir() || facts.uid() != user || facts.mode() & 0o022 != 0 {
-            return Err(io::Error::other(format!("{} is not this user's own", store.display())));
-        }
-        Ok(store)
-    };
-    open("/dev/shm".as_ref()).or_else(|_| open(&env::temp_dir()))
+/// The path that programs know a file of a tree by.
+pub fn shown_as(stored: &Path) -> Option<PathBuf> {
+    let mut steps = stored.iter();
+    steps.find(|step| step.as_bytes().starts_with(scratch::NAME.as_bytes()))?;
+    steps.next().filter(|tree| !tree.as_bytes().starts_with(DRAFT.as_bytes()))?;
+    Some(Path::new("/").join(steps.as_path()))
+}
+
+/// Gives a counter's file a new value, at once for its readers.
+pub fn replace(file: &Path, value: u64) -> Result<()> {
+    let replaced = scratch::make_folder().map(|store| unique_name(&store)).and_then(|draft| {
+        write_line(&draft, &value.to_string()).and_then(|()| fs::rename(&draft, file))
+    });
+    replaced.map_err(|error| Error::system("writing a counter", error))
 }
 
 fn unique_name(store: &Path) -> PathBuf {
-    store.join(format!("draft-{:016x}", RandomState::new().hash_one(process::id())))
+    store.join(format!("{DRAFT}{:016x}", RandomState::new().hash_one(process::id())))
 }
 
 fn sweep(store: &Path) {
@@ -59,8 +66,9 @@ fn sweep(store: &Path) {
         let age = entry.metadata().ok().and_then(|facts| facts.modified().ok()?.elapsed().ok());
         // Moved first, so that nobody takes half a tree for a whole one.
         let doomed = unique_name(store);
-        if age > Some(LIFETIME) && fs::rename(entry.path(), &doomed).is_ok() {
-            let _ = fs::remove_dir_all(doomed);
+        let lifetime = if entry.path().is_dir() { LIFETIME } else { LIFETIME_OF_COUNTERS };
+        if age > Some(lifetime) && fs::rename(entry.path(), &doomed).is_ok() {
+            let _ = fs::remove_file(&doomed).or_else(|_| fs::remove_dir_all(&doomed));
         }
     }
 }
@@ -72,12 +80,13 @@ fn write(tree: &Tree, root: &Path) -> io::Result<()> {
         match entry {
             Entry::Folder => fs::create_dir_all(path)?,
             Entry::Link(target) => symlink(target, path)?,
-            Entry::Line(text) => {
-                let mut file =
-                    OpenOptions::new().write(true).create_new(true).mode(0o444).open(path)?;
-                file.write_all(format!("{text}\n").as_bytes())?;
-            }
+            Entry::Line(text) => write_line(&path, text)?,
         }
     }
     Ok(())
+}
+
+fn write_line(path: &Path, text: &str) -> io::Result<()> {
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o444).open(path)?;
+    file.write_all(format!("{text}\n").as_bytes())
 }

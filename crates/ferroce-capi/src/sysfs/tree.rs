@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ferroce_engine::Device;
+use ferroce_host::instruments::counters;
 use ferroce_types::{LinkLayer, limits};
 
 use crate::verbs::{facts, names};
@@ -16,6 +17,30 @@ pub enum Entry {
     Link(String),
     /// A file of one line.
     Line(String),
+}
+
+/// A file of a port that shows one of its counters.
+pub struct Counter {
+    folder: &'static str,
+    name: &'static str,
+    /// Its place among the values.
+    pub index: usize,
+    /// How many make one.
+    pub unit: u64,
+}
+
+fn all_counters() -> impl Iterator<Item = Counter> {
+    let own = |(index, name)| Counter { folder: "hw_counters", name, index, unit: 1 };
+    let in_words = |(index, name)| Counter { folder: "counters", name, index, unit: 4 };
+    let standard = ["port_xmit_data", "port_rcv_data"].into_iter().enumerate().map(in_words);
+    counters::NAMES.into_iter().enumerate().map(own).chain(standard)
+}
+
+/// The counter whose name ends `path`.
+#[inline]
+pub fn counter_at(path: &[u8]) -> Option<Counter> {
+    let name = path.rsplit(|byte| *byte == b'/').next()?;
+    all_counters().find(|counter| counter.name.as_bytes() == name)
 }
 
 pub fn empty_pci_bus() -> Tree {
@@ -58,6 +83,11 @@ fn add_device(tree: &mut Tree, device: &Device) {
     tree.push((format!("{folder}/device/net/{interface}"), net));
     tree.push((format!("{folder}/device/infiniband_verbs/{node}"), Entry::Folder));
     add_lines(tree, &format!("sys/class/infiniband_verbs/{node}"), [("ibdev", name)]);
+    for (kind, own) in [("infiniband", name), ("infiniband_verbs", &node)] {
+        let link = Entry::Link(format!("../../../../{kind}/{own}"));
+        tree.push((format!("sys/class/net/{interface}/device/{kind}/{own}"), link));
+    }
+    tree.push((format!("{folder}/device/infiniband/{name}"), Entry::Folder));
     // Programs check for a character device that they may read and write.
     tree.push((format!("dev/infiniband/{node}"), Entry::Link("/dev/null".into())));
 }
@@ -83,6 +113,9 @@ fn add_port(tree: &mut Tree, device: &Device) {
             ("state", &format!("{}: {state}", attributes.state)),
         ],
     );
+    for Counter { folder: kind, name, .. } in all_counters() {
+        tree.push((format!("{folder}/{kind}/{name}"), Entry::Line("0".into())));
+    }
     let mut add = |kind: &str, index: usize, text: String| {
         tree.push((format!("{folder}/{kind}/{index}"), Entry::Line(text)));
     };

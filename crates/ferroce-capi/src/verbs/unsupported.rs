@@ -2,12 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 
-use ferroce_types::bail;
+use ferroce_types::{Errno, bail};
 
 use crate::abi::{Slot, verbs_context};
 use crate::call::{self, unsupported};
 
 const IMPORT: &str = "objects cannot be shared between contexts";
+const ECE: &str = "the device has no vendor options to negotiate";
 const DMABUF: &str = "dma-buf and DMA handles are not supported";
 const COUNTERS: &str = "completion counters are not supported";
 
@@ -16,7 +17,7 @@ unsupported! { pointer -> *mut c_void, IMPORT:
 }
 unsupported! { void -> (), IMPORT: ibv_unimport_dm ibv_unimport_mr ibv_unimport_pd }
 
-unsupported! { pointer -> *mut c_void, DMABUF: ibv_alloc_dmah ibv_reg_dmabuf_mr }
+unsupported! { pointer -> *mut c_void, DMABUF: ibv_alloc_dmah }
 unsupported! { code -> c_int, DMABUF: ibv_dealloc_dmah }
 unsupported! { status -> c_int, DMABUF: ibv_dm_export_dmabuf_fd ibv_export_buf_dmabuf_fd }
 
@@ -27,11 +28,39 @@ unsupported! { code -> c_int, COUNTERS:
     ibv_set_err_comp_cntr
 }
 
-unsupported! { code -> c_int, "the device has no vendor options to negotiate":
-    ibv_query_ece ibv_set_ece
-}
+unsupported! { code -> c_int, ECE: ibv_set_ece }
 unsupported! { status -> c_int, "the kernel finds Ethernet addresses for the device":
     ibv_resolve_eth_l2_from_gid
+}
+
+/// Refuses a call that only asks whether the device can do something, which merits no warning.
+fn decline(function: &str, cause: &str) -> c_int {
+    call::void(|| {
+        tracing::info!("{function}: {cause}");
+        Ok(())
+    });
+    call::set_errno(Errno::EOPNOTSUPP);
+    Errno::EOPNOTSUPP.0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_ece() -> c_int {
+    decline("ibv_query_ece", ECE)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_reg_dmabuf_mr(
+    _: *mut c_void,
+    _: u64,
+    _: usize,
+    _: u64,
+    file: c_int,
+) -> *mut c_void {
+    if file < 0 {
+        decline("ibv_reg_dmabuf_mr", DMABUF);
+        return std::ptr::null_mut();
+    }
+    call::pointer(|| bail!(EOPNOTSUPP, "{DMABUF}"))
 }
 
 /// The entries that the header would refuse by itself if they were null, but without a log line.

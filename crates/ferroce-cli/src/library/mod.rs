@@ -5,7 +5,7 @@ mod places;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use self::places::Place;
@@ -62,6 +62,27 @@ pub fn unpack() -> io::Result<PathBuf> {
          the Debian package, which need none ({})",
         refusals.join("; ")
     )))
+}
+
+/// Makes sure that the library is in the `folder` that [`unpack`] gave on another host.
+pub fn unpack_at(folder: &Path) -> io::Result<()> {
+    let id = build_id().filter(|id| folder.ends_with(id));
+    let (Some(id), Some(parent)) = (id, folder.parent()) else {
+        return Err(io::Error::other("the launcher's host has another build of ferroce"));
+    };
+    let place = Place::InVolume(parent.into());
+    if place.find(&id).is_ok_and(|folder| copies::is_installed(&folder)) {
+        return Ok(());
+    }
+    let provided = place.make(&id).and_then(|folder| copies::provide(&folder));
+    provided.map_err(|error| io::Error::other(format!("{}: {error}", folder.display())))
+}
+
+/// The variables for `run` and `env`, with `own` settings among them.
+pub fn environment(own: Vec<(&'static str, OsString)>) -> io::Result<Vec<(String, OsString)>> {
+    let launchers = crate::mpi::variables(&unpack()?, &own);
+    let ours = variables()?.into_iter().chain(own).map(|(name, value)| (name.to_owned(), value));
+    Ok(ours.chain(launchers).collect())
 }
 
 /// The linker's hash of the library's contents.

@@ -25,6 +25,10 @@ pub struct QueuePairStatus {
     pub device: Arc<Device>,
     /// The address and the queue pair that it is connected to.
     pub peer: Option<(IpAddr, u32)>,
+    /// Its domain's handle.
+    pub domain: Option<u32>,
+    /// The sequence numbers that it sends and expects next.
+    pub psns: (u32, u32),
     /// What it has carried.
     pub traffic: Traffic,
 }

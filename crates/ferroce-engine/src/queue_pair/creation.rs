@@ -172,6 +172,8 @@ impl<P: Platform> QueuePair<P> {
 
         // Deregistration finds a region's users through this table, so it goes only now.
         write(&self.engine.queue_pairs).remove(&self.number);
+        let traffic = self.status().traffic;
+        *crate::lock(&self.context.device().past_traffic) += traffic;
         self.engine.free_qp_number(self.number);
         let parents = [
             self.domain.as_ref().map(|domain| &domain.lifetime),

@@ -281,6 +281,8 @@ impl<P: Platform> QueuePair<P> {
             state: transport.state(),
             device: self.context.device().clone(),
             peer: destination.map(|it| (it.flow.destination, transport.destination_qp())),
+            domain: self.domain.as_ref().map(|domain| domain.handle()),
+            psns: (transport.query().send_psn, transport.query().receive_psn),
             traffic: transport.traffic(),
         }
     }

@@ -16,7 +16,7 @@ use rustix::fs::MemfdFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags};
 
-use super::report::{self, Report};
+use super::report;
 use crate::descriptor::Descriptor;
 use crate::local::Credentials;
 use crate::namespace::Namespace;
@@ -99,7 +99,15 @@ fn answer(host: &Host, caller: &Descriptor) -> bool {
 
 fn perform(host: &Host, caller: &Descriptor, request: &str) -> Result<Option<Descriptor>> {
     let injection = match request.split_once(' ').unwrap_or((request, "")) {
-        ("status", _) => return store(&report::describe(host)).map(Some),
+        ("status", _) => {
+            let text = serde_json_wasm::to_vec(&report::describe(host));
+            return store(&text.map_err(|error| error!(EINVAL, "{error}"))?).map(Some);
+        }
+        ("resources", _) => return store(&super::resources::describe(host)).map(Some),
+        ("count", _) => {
+            host.add_counts();
+            return Ok(None);
+        }
         ("remove-device", name) => Injection::RemoveDevice(name),
         ("port-down", name) => Injection::PortDown(name),
         ("restore", name) => Injection::Restore(name),
@@ -112,9 +120,7 @@ fn perform(host: &Host, caller: &Descriptor, request: &str) -> Result<Option<Des
     host.inject(injection).map(|()| None)
 }
 
-fn store(report: &Report) -> Result<Descriptor> {
-    let text = serde_json_wasm::to_vec(report).map_err(|error| error!(EINVAL, "{error}"))?;
-    let mut bytes = &text[..];
+fn store(mut bytes: &[u8]) -> Result<Descriptor> {
     let system = |error| Error::system("storing its report", error);
     let file =
         Descriptor::open(|| rustix::fs::memfd_create(c"ferroce-status", MemfdFlags::CLOEXEC));

@@ -2,9 +2,11 @@
 
 pub mod capture;
 mod console;
+pub mod counters;
 pub mod failures;
 pub mod remote;
 pub mod report;
+mod resources;
 pub mod settings;
 
 use std::fmt;

@@ -1,7 +1,7 @@
 //! Asks the calling user's processes on this host, through their consoles.
 
 use std::fs::{self, File};
-use std::io::{self, IoSliceMut, Seek};
+use std::io::{IoSliceMut, Read, Seek};
 use std::mem::MaybeUninit;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
@@ -24,7 +24,21 @@ const BATCH: usize = 256;
 /// Each process's ID with its report in JSON, or why it gave none. The ID is 0 for a process in a
 /// PID namespace that cannot be seen from here.
 pub fn statuses() -> Result<Vec<(u32, Result<String>)>> {
-    ask("status", |_| true)
+    let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
+    Ok(ask("status", |_| true)?.into_iter().map(|(process, it)| (process, it.map(text))).collect())
+}
+
+/// Each process's ID with [its objects](super::resources), if it answers.
+pub fn resources() -> Result<Vec<(u32, Vec<u8>)>> {
+    Ok(ask("resources", |_| true)?
+        .into_iter()
+        .filter_map(|(process, it)| Some((process, it.ok()?)))
+        .collect())
+}
+
+/// Has each process bring the [counters](super::counters) up to date.
+pub(super) fn call_for_counts() -> Result<()> {
+    ask("count", |_| true).map(drop)
 }
 
 /// Breaks or mends something in one process.
@@ -41,7 +55,7 @@ pub fn inject(process: u32, injection: Injection<'_>) -> Result<()> {
     }
 }
 
-fn ask(request: &str, wanted: impl Fn(u32) -> bool) -> Result<Vec<(u32, Result<String>)>> {
+fn ask(request: &str, wanted: impl Fn(u32) -> bool) -> Result<Vec<(u32, Result<Vec<u8>>)>> {
     let (namespace, mut answers) = (Namespace::current()?, Vec::new());
     for names in directory::claimed_names(&namespace, PREFIX)?.chunks(BATCH) {
         let mut calls = Vec::new();
@@ -77,7 +91,7 @@ fn ask(request: &str, wanted: impl Fn(u32) -> bool) -> Result<Vec<(u32, Result<S
 }
 
 /// `None` if the process has ended, or has become another user's.
-fn hear(socket: &Descriptor, deadline: Instant) -> Result<Option<String>> {
+fn hear(socket: &Descriptor, deadline: Instant) -> Result<Option<Vec<u8>>> {
     let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
     let _ = rustix::event::poll(&mut [PollFd::new(socket, PollFlags::IN)], left.as_ref());
     let mut text = [0; LONGEST_MESSAGE];
@@ -92,15 +106,18 @@ fn hear(socket: &Descriptor, deadline: Instant) -> Result<Option<String>> {
     };
     let text = String::from_utf8_lossy(&text[..length]);
     if text == STARTING {
-        return hear(socket, deadline + PATIENCE).map(|answer| answer.or(Some(String::new())));
+        return hear(socket, deadline + PATIENCE).map(|answer| answer.or(Some(Vec::new())));
     }
     ensure!(text == SUCCESS, EINVAL, "{text}");
     let file = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next().map(File::from),
         _ => None,
     });
-    let read = |mut file: File| file.rewind().and_then(|()| io::read_to_string(file));
-    let report = file.map_or(Ok(String::new()), read);
+    let read = |mut file: File| {
+        let mut bytes = Vec::new();
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map(|_| bytes)
+    };
+    let report = file.map_or(Ok(Vec::new()), read);
     report.map(Some).map_err(|error| Error::system("reading its report", error))
 }
 

@@ -6,17 +6,54 @@ const HEADER_LENGTH: usize = 16;
 /// The bits of an attribute's type that are not flags.
 const ATTRIBUTE_TYPE: u16 = 0x3fff;
 
+/// Attributes that are being put together.
+#[derive(Clone, Debug, Default)]
+pub struct Attributes(pub Vec<u8>);
+
+impl Attributes {
+    /// Adds one of less than 64 KiB.
+    pub fn add(&mut self, kind: u16, value: impl AsRef<[u8]>) -> &mut Self {
+        let value = value.as_ref();
+        self.0.extend((4 + value.len() as u16).to_ne_bytes());
+        self.0.extend(kind.to_ne_bytes());
+        self.0.extend(value);
+        self.0.resize(self.0.len().next_multiple_of(4), 0);
+        self
+    }
+
+    /// Adds one of 32 bits.
+    pub fn add_word(&mut self, kind: u16, value: u32) -> &mut Self {
+        self.add(kind, value.to_ne_bytes())
+    }
+
+    /// Adds one of 64 bits.
+    pub fn add_long(&mut self, kind: u16, value: u64) -> &mut Self {
+        self.add(kind, value.to_ne_bytes())
+    }
+
+    /// Adds a string.
+    pub fn add_text(&mut self, kind: u16, text: &str) -> &mut Self {
+        self.add(kind, [text.as_bytes(), &[0]].concat())
+    }
+}
+
+impl AsRef<[u8]> for Attributes {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 /// A request to the kernel.
-pub struct Request {
+pub(crate) struct Request {
     kind: u16,
     flags: u16,
-    body: Vec<u8>,
+    body: Attributes,
 }
 
 impl Request {
     /// Asks for one object.
     pub fn get(kind: u16, fixed: &[u8]) -> Self {
-        Self { kind, flags: libc::NLM_F_REQUEST as u16, body: fixed.to_vec() }
+        Self { kind, flags: libc::NLM_F_REQUEST as u16, body: Attributes(fixed.to_vec()) }
     }
 
     /// Asks for all objects of a kind.
@@ -26,10 +63,7 @@ impl Request {
 
     /// Adds an attribute.
     pub fn add(&mut self, kind: u16, value: &[u8]) {
-        self.body.extend((4 + value.len() as u16).to_ne_bytes());
-        self.body.extend(kind.to_ne_bytes());
-        self.body.extend(value);
-        self.body.resize(self.body.len().next_multiple_of(4), 0);
+        self.body.add(kind, value);
     }
 
     /// Adds an attribute that holds an address.
@@ -42,18 +76,31 @@ impl Request {
 
     /// The whole message.
     pub fn emit(&self, sequence: u32) -> Vec<u8> {
-        let length = ((HEADER_LENGTH + self.body.len()) as u32).to_ne_bytes();
-        let (kind, flags) = (self.kind.to_ne_bytes(), self.flags.to_ne_bytes());
-        [&length[..], &kind, &flags, &sequence.to_ne_bytes(), &[0; 4], &self.body].concat()
+        Message { kind: self.kind.into(), flags: self.flags.into(), sequence, body: &self.body.0 }
+            .emit(0)
     }
 }
 
-/// A message from the kernel.
+/// A message.
 pub struct Message<'a> {
+    /// Its type.
     pub kind: i32,
+    /// Its `NLM_F_` flags.
     pub flags: i32,
+    /// What ties an answer to its request.
     pub sequence: u32,
+    /// What follows its header.
     pub body: &'a [u8],
+}
+
+impl Message<'_> {
+    /// Its bytes, as they go to or from the socket with this port ID.
+    pub fn emit(&self, port: u32) -> Vec<u8> {
+        let length = ((HEADER_LENGTH + self.body.len()) as u32).to_ne_bytes();
+        let [kind, flags] = [self.kind, self.flags].map(|it| (it as u16).to_ne_bytes());
+        [&length[..], &kind, &flags, &self.sequence.to_ne_bytes(), &port.to_ne_bytes(), self.body]
+            .concat()
+    }
 }
 
 /// The messages in one datagram.

@@ -2,7 +2,8 @@
 
 mod fallback;
 mod interfaces;
-pub(crate) mod message;
+pub mod message;
+pub mod nldev;
 mod route;
 mod settings;
 pub(crate) mod socket;

@@ -1,5 +1,6 @@
 //! Tests of the whole product. They are one binary so that it links, and the guest boots, once.
 
+mod applications;
 mod command;
 mod congestion;
 mod connection_manager;

@@ -16,6 +16,14 @@ pub struct Traffic {
     pub retransmitted_packets: u64,
 }
 
+impl std::ops::AddAssign for Traffic {
+    fn add_assign(&mut self, more: Self) {
+        self.sent_bytes += more.sent_bytes;
+        self.received_bytes += more.received_bytes;
+        self.retransmitted_packets += more.retransmitted_packets;
+    }
+}
+
 /// A SEND or WRITE that has not completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Unfinished {

@@ -3,7 +3,7 @@
 mod conda;
 mod iser;
 mod loading;
-mod mpi;
+mod netlink;
 mod programs;
 mod python_suite;
 mod sysfs;

@@ -1,6 +1,6 @@
 //! `/sys/class/infiniband`, `/dev/infiniband`, and machines without a PCI bus.
 
-use ferroce_tests::{Host, reserve_cores};
+use ferroce_tests::{Host, c_program, reserve_cores};
 
 use super::first_device;
 
@@ -53,4 +53,47 @@ fn perftest_starts_on_a_machine_with_no_pci_bus() {
     let server = host.rdma("ib_write_bw -F -n 10").serve();
     host.rdma("ib_write_bw -F -n 10 127.0.0.1").succeeds();
     server.succeeds();
+}
+
+#[test]
+fn every_way_of_walking_finds_the_device() {
+    let host = Host::new();
+    let script = "cd /sys/class; cat infiniband/fe_eth0/ports/1/state
+        cat /sys//class/./net/../infiniband/*/ports/*/link_layer
+        ls /sys/class/net/eth0/device/infiniband; cat net/eth0/device/infiniband/*/parent";
+    assert_eq!(shell(&host, script), "4: ACTIVE\nEthernet\nfe_eth0\neth0\n");
+    host.rdma(c_program("sysfs_walk")).succeeds();
+}
+
+#[test]
+fn a_look_up_does_not_build_the_tree_again() {
+    let host = Host::new();
+    let script = "for _ in {1..100}; do test -e /sys/class/infiniband/fe_eth0; done";
+    let calls = host
+        .rdma("bash -ec")
+        .arg(script)
+        .under("strace -e trace=utimensat,mkdir")
+        .succeeds()
+        .stderr;
+    assert!(calls.matches("utimensat").count() < 10, "{calls}");
+}
+
+#[test]
+fn counters_add_up_processes_that_run_and_that_have_ended() {
+    let (host, other) = Host::pair(1500);
+    let read = || -> Vec<u64> {
+        let script = "cd /sys/class/infiniband/fe_eth0/ports/1; cat hw_counters/{sent,rcvd}_bytes counters/port_xmit_data";
+        shell(&host, script).lines().map(|count| count.parse().unwrap()).collect()
+    };
+    assert_eq!(read(), [0; 3]);
+    let mut server = host.rdma("rping -s -P -a 0.0.0.0 -S 10000").serve();
+    let mut before = 0;
+    for client in [&other, &host] {
+        client.rdma(format!("rping -c -a {} -C 10 -S 10000", host.ipv4())).succeeds();
+        let counts = read();
+        assert!(counts[0] >= before + 100_000 && counts[1] >= before + 100_000, "{counts:?}");
+        assert_eq!(counts[2], counts[0] / 4);
+        before += 100_000;
+    }
+    assert!(server.is_running() && read()[0] >= 300_000);
 }
