@@ -54,10 +54,15 @@ pub fn check(headers: &[&str], layouts: &[Layout<'_>]) {
 
     // Later releases add fields to these, and tell the library how much the caller knows.
     const GROW_AT_THE_END: [&str; 2] = ["ibv_port_attr", "ibv_qp_ex"];
+    // Last fields that Debian 12 lacks.
+    const NEWER: [&str; 1] = ["wr_flush"];
     const GROWS_AT_THE_START: &str = "verbs_context";
 
     let mut claims = Vec::new();
     for &(name, size, fields) in layouts {
+        let (newer, fields): (Vec<_>, Vec<_>) =
+            fields.iter().partition(|(field, ..)| NEWER.contains(field));
+        let size = size - newer.iter().map(|(.., size): &&(_, _, usize)| size).sum::<usize>();
         let grows = GROW_AT_THE_END.contains(&name) || name == GROWS_AT_THE_START;
         claims.push(format!("sizeof(struct {name}) {} {size}", if grows { ">=" } else { "==" }));
         for (field, offset, field_size) in fields {

@@ -151,5 +151,6 @@ c_structs! {
         wr_complete: Slot,
         wr_abort: Slot,
         wr_atomic_write: Slot,
+        wr_flush: Slot,
     }
 }

@@ -48,7 +48,7 @@ pub use engine::Engine;
 pub use event_queue::EventQueue;
 pub use events::{AsyncEvent, EventSource, Unacknowledged};
 pub use ferroce_transport::{
-    Binding, BriefGuard, BriefLock, SendData, SendOperation, Target, WindowKind,
+    Binding, BriefGuard, BriefLock, Flush, SendData, SendOperation, Target, WindowKind,
 };
 use ferroce_types::sync::{lock, read, write};
 pub use instruments::{ConnectionStatus, Faults, Injection, QueuePairStatus, Recorder};

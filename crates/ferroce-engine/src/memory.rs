@@ -77,6 +77,11 @@ impl<P: Platform> ProtectionDomain<P> {
             EINVAL,
             "REMOTE_WRITE and REMOTE_ATOMIC need LOCAL_WRITE too"
         );
+        ensure!(
+            !access.contains(Access::FLUSH_PERSISTENT),
+            EINVAL,
+            "no memory is known to be persistent"
+        );
         let address = if access.contains(Access::ZERO_BASED) { 0 } else { address };
         let engine = self.engine();
         let mut freed = old.map(|old| old.destroy().map(|()| old.key())).transpose()?;

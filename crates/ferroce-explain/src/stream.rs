@@ -179,7 +179,7 @@ impl Stream {
         self.messages += u64::from(packet.header.last);
         self.bytes += u64::from(match packet.header.operation {
             Operation::ReadRequest => packet.header.remote_length,
-            Operation::CompareSwap | Operation::FetchAdd => 8,
+            Operation::CompareSwap | Operation::FetchAdd | Operation::AtomicWrite => 8,
             _ => packet.length,
         });
     }

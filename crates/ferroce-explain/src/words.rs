@@ -39,6 +39,8 @@ pub fn operation(operation: Operation) -> &'static str {
         Operation::ReadRequest => "READ",
         Operation::CompareSwap => "COMPARE_SWAP",
         Operation::FetchAdd => "FETCH_ADD",
+        Operation::Flush => "FLUSH",
+        Operation::AtomicWrite => "ATOMIC_WRITE",
         Operation::ReadResponse => "READ response",
         Operation::Acknowledge => "ACK",
         Operation::AtomicAcknowledge => "atomic ACK",
@@ -75,6 +77,9 @@ pub fn message(header: &Header, bytes: u64) -> (&'static str, String) {
             (None, format!(", {:#x} to {:#x} {target}", header.compare, header.operand))
         }
         (Operation::FetchAdd, _) => (None, format!(", add {:#x} {target}", header.operand)),
+        (Operation::Flush | Operation::AtomicWrite, _) => {
+            (None, format!(", {} {target}", count(header.remote_length.into(), "byte")))
+        }
         (Operation::AtomicAcknowledge, _) => (None, format!(", found {:#x}", header.operand)),
         _ => (None, format!(", {}", count(bytes, "byte"))),
     };

@@ -76,6 +76,7 @@ impl Memory for Buffer {
         self.touch(offset, 8, |bytes| {
             let found = u64::from_ne_bytes(std::array::from_fn(|index| bytes[index]));
             let stored = match operation {
+                Atomic::Swap(new) => new,
                 Atomic::FetchAdd(add) => found.wrapping_add(add),
                 Atomic::CompareSwap { compare, swap } if compare == found => swap,
                 Atomic::CompareSwap { .. } => found,

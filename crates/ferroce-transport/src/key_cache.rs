@@ -135,6 +135,11 @@ impl<M: Memory> Keys<'_, M> {
         self.check(Sge { address: remote.address, length, key: remote.key }, right)
     }
 
+    /// The first address that `key` covers, or 0 if it is unknown.
+    pub(crate) fn start(&mut self, key: u32) -> u64 {
+        self.cache.grant(self.table, key).map_or(0, |grant| grant.start)
+    }
+
     /// Checks access to `range`, and logs a refusal.
     pub(crate) fn check(&mut self, range: Sge, right: Access) -> Option<Span<'_, M>> {
         let qp = self.cache.qp;

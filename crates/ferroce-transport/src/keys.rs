@@ -37,7 +37,7 @@ pub(crate) struct Grant<M> {
     pub(crate) access: Access,
     pub(crate) is_window: bool,
     only_qp: Option<u32>,
-    start: u64,
+    pub(crate) start: u64,
     length: u64,
     offset: u64,
     valid: AtomicBool,

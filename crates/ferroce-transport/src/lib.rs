@@ -26,4 +26,4 @@ pub use outlet::{Discard, Gather, Outlet, Piece};
 pub use path::{Path, Turns};
 pub use queue_pair::{Datagram, Message, QueuePair, Setup, Traffic, Unfinished};
 pub use receive_queue::{Receive, ReceiveQueue};
-pub use request::{Binding, SendData, SendOperation, SendRequest, Target};
+pub use request::{Binding, Flush, SendData, SendOperation, SendRequest, Target};

@@ -21,6 +21,8 @@ pub enum Atomic {
     },
     /// Adds, with wrap-around.
     FetchAdd(u64),
+    /// Stores.
+    Swap(u64),
 }
 
 /// A range of memory that the program and its peers may change at any time.

@@ -37,6 +37,10 @@ pub enum SendOperation {
     },
     /// Adds to eight bytes of the peer's memory.
     FetchAdd(RemoteAddress, u64),
+    /// Stores eight bytes in the peer's memory, as one.
+    AtomicWrite(RemoteAddress, [u8; 8]),
+    /// Completes once earlier writes to the peer's memory have their placement.
+    Flush(RemoteAddress, Flush),
     /// Invalidates the key of a type 2 window.
     LocalInvalidate(u32),
     /// Binds a window to part of a region.
@@ -44,10 +48,31 @@ pub enum SendOperation {
 }
 
 impl SendOperation {
-    /// Whether the responder answers with data.
+    /// Whether the responder answers with more than an ACK.
     #[inline]
     pub(crate) fn fetches(&self) -> bool {
-        matches!(self, Self::Read(_) | Self::CompareSwap { .. } | Self::FetchAdd(..))
+        matches!(self, Self::Read(_)) || self.is_atomic() || self.is_placement()
+    }
+
+    /// Whether the answer has the value that was found.
+    #[inline]
+    pub(crate) fn is_atomic(&self) -> bool {
+        matches!(self, Self::CompareSwap { .. } | Self::FetchAdd(..))
+    }
+
+    /// Whether it is a memory placement extension, whose answer is an empty READ response.
+    #[inline]
+    pub(crate) fn is_placement(&self) -> bool {
+        matches!(self, Self::AtomicWrite(..) | Self::Flush(..))
+    }
+
+    /// The bytes that such an extension acts on, though its answer has none.
+    pub(crate) fn placed_bytes(&self) -> Option<u32> {
+        match self {
+            Self::AtomicWrite(..) => Some(8),
+            Self::Flush(_, flush) => Some(flush.length.unwrap_or(0)),
+            _ => None,
+        }
     }
 
     /// Whether it sends no packet.
@@ -64,9 +89,39 @@ impl SendOperation {
             Self::Read(_) => CompletionOpcode::Read,
             Self::CompareSwap { .. } => CompletionOpcode::CompareSwap,
             Self::FetchAdd(..) => CompletionOpcode::FetchAdd,
+            Self::AtomicWrite(..) => CompletionOpcode::AtomicWrite,
+            Self::Flush(..) => CompletionOpcode::Flush,
             Self::LocalInvalidate(_) => CompletionOpcode::LocalInvalidate,
             Self::BindWindow(_) => CompletionOpcode::BindWindow,
         }
+    }
+}
+
+/// What a FLUSH asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flush {
+    /// `FLUSH_GLOBAL`, `FLUSH_PERSISTENT` or both.
+    pub placement: Access,
+    /// The size of the range, or `None` for the whole region.
+    pub length: Option<u32>,
+}
+
+impl Flush {
+    /// From the placement type and selectivity level of a work request or an FETH, if they are sound.
+    pub fn new(placement: u8, level: u8, length: u32) -> Option<Self> {
+        let flush = Self {
+            placement: Access::from_bits_truncate(u32::from(placement) << 8),
+            length: (level == 0).then_some(length),
+        };
+        ((1..=3).contains(&placement) && level <= 1).then_some(flush)
+    }
+
+    pub(crate) fn from_header(feth: u64, length: u32) -> Option<Self> {
+        Self::new(feth as u8 & 0xf, feth as u8 >> 4 & 3, length)
+    }
+
+    pub(crate) fn feth(self) -> u64 {
+        u64::from(self.length.is_none()) << 4 | u64::from(self.placement.bits() >> 8)
     }
 }
 

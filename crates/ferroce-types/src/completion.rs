@@ -65,6 +65,10 @@ numbered! {
         BindWindow = 5,
         /// The invalidation of a local key.
         LocalInvalidate = 6,
+        /// A FLUSH.
+        Flush = 8,
+        /// An atomic WRITE.
+        AtomicWrite = 9,
         /// A receive that a SEND filled.
         Receive = 128,
         /// A receive that a WRITE with immediate consumed.

@@ -20,6 +20,10 @@ bitflags::bitflags! {
         const ON_DEMAND = 1 << 6;
         /// It consists of huge pages.
         const HUGE_PAGES = 1 << 7;
+        /// Peers may FLUSH it, so that their earlier writes are visible to all.
+        const FLUSH_GLOBAL = 1 << 8;
+        /// Peers may FLUSH it to persistent memory. The software device has none.
+        const FLUSH_PERSISTENT = 1 << 9;
     }
 
     /// How a send request is handled (`ibv_send_flags`).

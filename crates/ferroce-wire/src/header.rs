@@ -51,6 +51,10 @@ numbered! {
         /// A CNP: packets of the queue pair that it is for were marked on their way. It has no
         /// sequence number, and its service means nothing.
         CongestionNotification = 8,
+        /// A FLUSH. Its operand is its FETH.
+        Flush = 9,
+        /// An atomic WRITE. Its operand is its eight bytes, as they lie in memory.
+        AtomicWrite = 10,
     }
 }
 

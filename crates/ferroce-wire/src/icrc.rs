@@ -84,7 +84,7 @@ impl Envelope {
     pub fn seal(&self, id: u16, packet: &mut [u8]) {
         debug_assert_eq!(packet.len(), self.length);
         if let Some((covered, icrc)) = packet.split_last_chunk_mut() {
-            *icrc = self.compute(id, covered).to_le_bytes();
+            *icrc = self.compute(id, covered, passes(covered)).to_le_bytes();
         }
     }
 
@@ -98,14 +98,16 @@ impl Envelope {
             return None;
         }
         let (covered, icrc) = packet.split_last_chunk()?;
-        match self.compute(expected_id, covered) ^ u32::from_le_bytes(*icrc) {
-            0 => Some(expected_id),
-            difference => Some(expected_id ^ self.solve(difference)?),
-        }
+        (1..=passes(covered)).rev().find_map(|passes| {
+            match self.compute(expected_id, covered, passes) ^ u32::from_le_bytes(*icrc) {
+                0 => Some(expected_id),
+                difference => Some(expected_id ^ self.solve(difference, passes)?),
+            }
+        })
     }
 
     #[inline]
-    fn compute(&self, id: u16, covered: &[u8]) -> u32 {
+    fn compute(&self, id: u16, covered: &[u8], passes: usize) -> u32 {
         let [high, low] = if self.has_id { id.to_be_bytes() } else { [0; 2] };
         let masking = covered.get(VARIANT_BYTE).map_or(0, |byte| !byte);
         let mut hasher = Hasher::new_with_initial(
@@ -114,18 +116,27 @@ impl Envelope {
                 ^ ID_EFFECT[1][usize::from(low)]
                 ^ VARIANT_EFFECT[usize::from(masking)],
         );
-        hasher.update(covered);
+        (0..passes).for_each(|_| hasher.update(covered));
         hasher.finalize()
     }
 
     /// The bits of the ID whose change would change the ICRC by `difference`.
-    fn solve(&self, difference: u32) -> Option<u16> {
+    fn solve(&self, difference: u32, passes: usize) -> Option<u16> {
         if !self.has_id || !self.length.is_multiple_of(4) {
             return None;
         }
-        let change = multiply(difference, *REWIND.get(self.length / 4)?);
+        let summed = passes * (self.length - ICRC_LENGTH) + ICRC_LENGTH;
+        let change = multiply(difference, *REWIND.get(summed / 4)?);
         u16::try_from(change).ok().map(u16::swap_bytes)
     }
+}
+
+/// How often a packet is summed. Soft-RoCE sums a FLUSH a second time, as its own payload, since
+/// `rxe_opcode.c` gives it no payload offset, and drops any other. We send that, and take both.
+#[inline]
+fn passes(covered: &[u8]) -> usize {
+    const RC_FLUSH: u8 = 0x1c;
+    1 + usize::from(covered.first() == Some(&RC_FLUSH))
 }
 
 /// Which IPv4 IDs each recent sender uses.

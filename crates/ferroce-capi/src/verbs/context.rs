@@ -135,6 +135,7 @@ fn extended_table(context: ibv_context) -> verbs_context {
         alloc_dm: device_memory::ibv_alloc_dm as Slot,
         reg_dm_mr: device_memory::ibv_reg_dm_mr as Slot,
         free_dm: device_memory::ibv_free_dm as Slot,
+        alloc_null_mr: memory::ibv_alloc_null_mr as Slot,
         alloc_parent_domain: domain::ibv_alloc_parent_domain as Slot,
         alloc_td: domain::ibv_alloc_td as Slot,
         dealloc_td: domain::ibv_dealloc_td as Slot,

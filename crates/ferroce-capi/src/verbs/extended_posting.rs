@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ferroce_engine::{
-    AddressHandle, Platform, QueuePair, SendData, SendOperation, SendRequest, Target,
+    AddressHandle, Flush, Platform, QueuePair, SendData, SendOperation, SendRequest, Target,
 };
 use ferroce_host::Host;
 use ferroce_types::{
@@ -28,6 +28,7 @@ const SENDS: u64 = 0b11 << 2;
 const FETCHES: u64 = 0b111 << 4;
 const LOCAL: u64 = 0b11 << 7;
 const SEND_WITH_INVALIDATE: u64 = 1 << 9;
+const PLACEMENTS: u64 = 0b11 << 11;
 
 /// Its vectors keep their room, so a queue pair in use stops allocating.
 #[derive(Default)]
@@ -56,7 +57,8 @@ enum Data {
 impl Batch {
     pub fn new(qp_type: QpType, wanted: u64) -> Result<Self> {
         let operations = match qp_type {
-            QpType::Rc | QpType::XrcSend => WRITES | SENDS | FETCHES | LOCAL | SEND_WITH_INVALIDATE,
+            QpType::Rc => WRITES | SENDS | FETCHES | LOCAL | SEND_WITH_INVALIDATE | PLACEMENTS,
+            QpType::XrcSend => WRITES | SENDS | FETCHES | LOCAL | SEND_WITH_INVALIDATE,
             QpType::Uc => WRITES | SENDS | LOCAL,
             QpType::Ud => SENDS,
             _ => 0,
@@ -205,7 +207,8 @@ pub fn table() -> ibv_qp_ex {
         wr_start: ibv_wr_start as Slot,
         wr_complete: ibv_wr_complete as Slot,
         wr_abort: ibv_wr_abort as Slot,
-        wr_atomic_write: unsupported as Slot,
+        wr_atomic_write: atomic_write as Slot,
+        wr_flush: flush as Slot,
         ..Default::default()
     }
 }
@@ -254,6 +257,26 @@ unsafe extern "C" fn bind_window(
     begin(qp, LOCAL, || unsafe { bind(mw, key, info) });
 }
 
+extern "C" fn atomic_write(qp: &Qp, key: u32, address: u64, bytes: Option<&[u8; 8]>) {
+    let remote = RemoteAddress { address, key };
+    begin(qp, PLACEMENTS, || Ok(SendOperation::AtomicWrite(remote, *bytes.required("atomic_wr")?)));
+}
+
+extern "C" fn flush(qp: &Qp, key: u32, address: u64, length: usize, placement: u8, level: u8) {
+    begin(qp, PLACEMENTS, || {
+        let flush = Flush::new(placement, level, length as u32);
+        let flush = flush.ok_or_else(|| {
+            error!(EINVAL, "there is no FLUSH of type {placement} and level {level}")
+        })?;
+        ensure!(
+            flush.length.is_none_or(|it| it as usize == length),
+            EINVAL,
+            "{length} bytes are too many"
+        );
+        Ok(SendOperation::Flush(RemoteAddress { address, key }, flush))
+    });
+}
+
 extern "C" fn invalidate(qp: &Qp, key: u32) {
     begin(qp, LOCAL, || Ok(SendOperation::LocalInvalidate(key)));
 }
@@ -284,7 +307,7 @@ extern "C" fn send_with_invalidate(qp: &Qp, key: u32) {
 }
 
 extern "C" fn unsupported(qp: &Qp) {
-    ibv_wr(qp, |_| bail!(EOPNOTSUPP, "TSO and atomic writes are not supported"));
+    ibv_wr(qp, |_| bail!(EOPNOTSUPP, "TSO is not supported"));
 }
 
 extern "C" fn set_address(qp: &Qp, ah: Option<&Ah>, qp_number: u32, qkey: u32) {

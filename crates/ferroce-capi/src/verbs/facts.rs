@@ -22,6 +22,8 @@ const MEM_WINDOW: u32 = 1 << 17;
 const XRC: u32 = 1 << 20;
 const MEM_MGT_EXTENSIONS: u32 = 1 << 21;
 const MEM_WINDOW_TYPE_2B: u32 = 1 << 24;
+const FLUSH_GLOBAL: u64 = 1 << 38;
+const ATOMIC_WRITE: u64 = 1 << 40;
 const CAPABILITIES: u32 = PORT_ACTIVE_EVENT
     | SYS_IMAGE_GUID
     | RC_RNR_NAK_GEN
@@ -96,12 +98,13 @@ pub fn extended_device(device: &Device) -> ibv_device_attr_ex {
     const RECEIVE: u32 = 1 << 1 | 1 << 5;
     const WRITE: u32 = 1 << 2;
     const READ_AND_ATOMICS: u32 = 1 << 3 | 1 << 4;
+    const PLACEMENTS: u32 = 1 << 6 | 1 << 7;
     const ALL: u32 = SEND | RECEIVE | WRITE | READ_AND_ATOMICS;
     ibv_device_attr_ex {
         orig_attr: self::device(device),
         odp_caps: ibv_odp_caps {
             general_caps: EXPLICIT_AND_IMPLICIT,
-            rc: ALL,
+            rc: ALL | PLACEMENTS,
             uc: SEND | RECEIVE | WRITE,
             ud: SEND | RECEIVE,
         },
@@ -109,7 +112,7 @@ pub fn extended_device(device: &Device) -> ibv_device_attr_ex {
         completion_timestamp_mask: u64::MAX,
         // In kHz: timestamps count nanoseconds.
         hca_core_clock: 1_000_000,
-        device_cap_flags_ex: capabilities(device).into(),
+        device_cap_flags_ex: u64::from(capabilities(device)) | FLUSH_GLOBAL | ATOMIC_WRITE,
         max_dm_size: DEVICE_MEMORY as u64,
         phys_port_cnt_ex: 1,
         ..Default::default()

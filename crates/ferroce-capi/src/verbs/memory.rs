@@ -27,6 +27,7 @@ pub struct Registered {
     region: RefCell<Arc<MemoryRegion<Host>>>,
     watch: RefCell<Option<Watch>>,
     device_memory: Option<Arc<Allocation>>,
+    is_null: bool,
 }
 
 /// A range of the process, and what work requests call its start.
@@ -39,8 +40,6 @@ pub struct Range {
 pub fn access(flags: u32) -> Result<Access> {
     // Hints such as relaxed ordering, which a device may ignore.
     const OPTIONAL: u32 = 0x3ff << 20;
-    const FLUSH: u32 = 0b11 << 8;
-    ensure!(flags & FLUSH == 0, EOPNOTSUPP, "the device has no FLUSH operation");
     Access::from_bits(flags & !OPTIONAL)
         .ok_or_else(|| error!(EINVAL, "the access flags {flags:#x} have unknown bits"))
 }
@@ -82,7 +81,25 @@ pub unsafe fn publish(
     let watch = process::watch(&region).into();
     let shown = if device_memory.is_some() { ptr::null_mut() } else { range.start };
     let public = describe(pd, &region, shown, range.length);
-    Ok(Mr::publish(public, Registered { region: region.into(), watch, device_memory }))
+    Ok(Mr::publish(
+        public,
+        Registered { region: region.into(), watch, device_memory, is_null: false },
+    ))
+}
+
+pub extern "C" fn ibv_alloc_null_mr(pd: Option<&Pd>) -> *mut Mr {
+    call::pointer(|| {
+        let pd = pd.required("pd")?;
+        let region = pd.domain()?.register(Arc::new(Region::null()), 0, Access::LOCAL_WRITE)?;
+        let public = describe(pd, &region, ptr::null_mut(), usize::MAX);
+        let registered = Registered {
+            region: region.into(),
+            watch: None.into(),
+            device_memory: None,
+            is_null: true,
+        };
+        Ok(Mr::publish(public, registered))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -170,6 +187,7 @@ unsafe extern "C" fn ibv_rereg_mr(
         ensure!(changes & !(TRANSLATION | PD | ACCESS) == 0, EINVAL, "flags has unknown bits");
         ensure!(flags == 0 || changes & ACCESS != 0, EINVAL, "access needs CHANGE_ACCESS");
         ensure!(mr.device_memory.is_none(), EINVAL, "the region is on device memory");
+        ensure!(!mr.is_null, EINVAL, "the region is a null region");
         let mut region = mr.region.borrow_mut();
         // SAFETY: nobody else uses the region now, and its domain outlives it.
         let (public, old_pd) = unsafe { (&mut *mr.public(), Pd::of((*mr.public()).pd)) };

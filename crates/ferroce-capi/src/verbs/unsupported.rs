@@ -74,7 +74,6 @@ pub fn table() -> verbs_context {
         }};
     }
     verbs_context {
-        alloc_null_mr: refuse!(ibv_alloc_null_mr, pointer -> *mut c_void, "null regions"),
         create_counters: refuse!(ibv_create_counters, pointer -> *mut c_void, "flow counters"),
         create_flow_action_esp: refuse!(ibv_create_flow_action_esp, pointer -> *mut c_void, "IPsec"),
         create_rwq_ind_table: refuse!(ibv_create_rwq_ind_table, pointer -> *mut c_void, "RSS"),

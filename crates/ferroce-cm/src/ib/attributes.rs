@@ -40,7 +40,7 @@ impl Connection {
     fn initialise(&self, attributes: &mut QpAttributes) -> QpMask {
         attributes.access = Access::REMOTE_WRITE;
         if self.queue_pair.responder_resources > 0 {
-            attributes.access |= Access::REMOTE_READ | Access::REMOTE_ATOMIC;
+            attributes.access |= Access::REMOTE_READ | Access::REMOTE_ATOMIC | Access::FLUSH_GLOBAL;
         }
         attributes.pkey_index = self.queue_pair.primary.pkey_index;
         attributes.port = limits::PORT;

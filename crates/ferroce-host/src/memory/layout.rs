@@ -19,6 +19,8 @@ pub enum Way {
     Forced,
     /// They are no longer the program's.
     Kept(#[allow(dead_code, reason = "it keeps them mapped")] Arc<Kept>),
+    /// There are none: they read as zeros, and what is written is discarded.
+    Null,
     /// They could not be kept.
     Lost,
 }
@@ -61,6 +63,11 @@ impl Layout {
     /// Whether it is just `span`, and a plain copy reaches it.
     pub fn is_plainly(&self, span: &Span) -> bool {
         matches!(&self.0[..], [Extent { span: only, way: Way::Direct, .. }] if only == span)
+    }
+
+    /// Whether it has no bytes behind it.
+    pub fn is_null(&self) -> bool {
+        matches!(&self.0[..], [Extent { way: Way::Null, .. }])
     }
 
     /// The parts of `span` where it has bytes whose way is `wanted`.
@@ -112,7 +119,7 @@ impl Layout {
         let (mut start, mut guarded) = (None, false);
         for (done, span, way) in self.parts(offset, length) {
             if *start.get_or_insert(span.start) + done != span.start
-                || matches!(way, Way::Forced | Way::Lost)
+                || matches!(way, Way::Forced | Way::Null | Way::Lost)
             {
                 return None;
             }
@@ -132,6 +139,7 @@ impl Layout {
                     Way::Direct | Way::Kept(_) => dma::copy(from, into, span.len()),
                     Way::Guarded => pages::guarded_copy(from, into, span.len())?,
                     Way::Forced => pages::forced_copy(span.start, into, span.len(), false)?,
+                    Way::Null => into.write_bytes(0, span.len()),
                     Way::Lost => return Err(Fault::Local),
                 }
             }
@@ -157,6 +165,7 @@ impl Layout {
                     Way::Forced => steps.try_for_each(|(at, length)| {
                         pages::forced_copy(span.start + at, from.add(at).cast_mut(), length, true)
                     })?,
+                    Way::Null => {}
                     Way::Lost => return Err(Fault::Local),
                 }
             }

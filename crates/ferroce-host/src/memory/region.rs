@@ -6,7 +6,7 @@ use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWri
 use std::{alloc, ptr};
 
 use ferroce_transport::{Atomic, Fault, Memory};
-use ferroce_types::{Access, Result, error};
+use ferroce_types::{Access, Result, error, limits};
 
 use super::layout::{Layout, Way};
 use super::{Span, dma, pages};
@@ -50,6 +50,11 @@ impl Region {
     pub fn owned(length: usize) -> Result<Self> {
         let own = Allocation::new(length)?;
         Ok(Self::new(own.address..own.address + length, Way::Direct, true, Some(own)))
+    }
+
+    /// The longest region, which reads as zeros and discards what is written.
+    pub fn null() -> Self {
+        Self::new(0..usize::MAX, Way::Null, true, None)
     }
 
     fn checked(
@@ -175,6 +180,11 @@ impl Region {
                     !guarded || pages::check_ends(&(start..start + length), false).is_ok();
                 return if is_there { Ok(start as u64) } else { Err(Fault::Local) };
             }
+            if layout.is_null() {
+                let zeros =
+                    self.showcase.get_or_init(|| Allocation::new(limits::MESSAGE_BYTES as usize));
+                return zeros.as_ref().map(|zeros| zeros.address as u64).map_err(|_| Fault::Local);
+            }
             let showcase = self.showcase.get_or_init(|| Allocation::new(self.span.len()));
             let copy = showcase.as_ref().map_err(|_| Fault::Local)?.address + offset;
             // SAFETY: the showcase is as long as the region, and no reference covers it.
@@ -280,6 +290,7 @@ impl Memory for Region {
 
 fn apply(operation: Atomic, word: &AtomicU64) -> u64 {
     match operation {
+        Atomic::Swap(new) => word.swap(new, SeqCst),
         Atomic::FetchAdd(add) => word.fetch_add(add, SeqCst),
         Atomic::CompareSwap { compare, swap } => {
             word.compare_exchange(compare, swap, SeqCst, SeqCst).unwrap_or_else(|found| found)

@@ -52,7 +52,9 @@ fn transfers_survive_lost_packets() {
         host.disable_offloads();
         host.lose_packets(2);
     }
-    for case in ["send_sizes", "write_sizes", "read_sizes", "atomics", "mixed_operations"] {
+    for case in
+        ["send_sizes", "write_sizes", "read_sizes", "atomics", "placement", "mixed_operations"]
+    {
         run(&target, &requester, target.ipv4(), case);
     }
     assert!(target.lost_packets() > 0 && requester.lost_packets() > 0);
@@ -62,6 +64,8 @@ fn transfers_survive_lost_packets() {
 fn with_linux_as_the_target() {
     let linux = Linux::shared();
     run(&linux.guest, &linux.host, linux.guest.ipv4(), "--soft-roce");
+    // The guest's kernel has FLUSH, though its libibverbs cannot post one.
+    run(&linux.guest, &linux.host, linux.guest.ipv4(), "placement_flush");
 }
 
 #[test]

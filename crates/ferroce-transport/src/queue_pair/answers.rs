@@ -6,7 +6,7 @@ use ferroce_wire::{Acknowledgement, Header, Nak, Operation, Psn};
 use super::QueuePair;
 use super::requester::Requester;
 use crate::recovery::Expiry;
-use crate::{Environment, Fault, Ignored, Memory, Payload, SendOperation};
+use crate::{Environment, Fault, Ignored, Memory, Payload};
 
 const RNR_FOR_EVER: u8 = 7;
 const SEQUENCE_ERROR: Acknowledgement = Acknowledgement::Nak(Nak::Sequence);
@@ -203,7 +203,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let (length, remaining) = (payload.length() - skip, work.length - position);
         let end = self.requester.acknowledged + u64::from(mtu.packets(length));
         let expected = work.operation.fetches()
-            && matches!(work.operation, SendOperation::Read(_)) == read
+            && work.operation.is_atomic() != read
             && whole_packets
             && end <= self.requester.highest
             && (length == remaining

@@ -67,10 +67,15 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         if self.setup.signal_all {
             flags |= SendFlags::SIGNALED;
         }
-        let atomic =
-            request.operation.fetches() && !matches!(request.operation, SendOperation::Read(_));
+        let atomic = request.operation.is_atomic();
         let failure = (atomic && length < 8).then_some(CompletionStatus::LocalLength);
-        let length = if atomic { 8 } else { length };
+        let length = if atomic {
+            8
+        } else if request.operation.is_placement() {
+            0
+        } else {
+            length
+        };
         let packets = match request.target {
             _ if request.operation.is_local() => 0,
             Target::Datagram { .. } => 1,
@@ -97,7 +102,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let (qp_type, operation) = (self.setup.qp_type, &request.operation);
         let invalidates = matches!(operation, SendOperation::Send(Tag::Invalidate(_)));
         let allowed = match (qp_type, &request.target) {
-            (QpType::Rc, Target::Peer) | (QpType::XrcSend, Target::SharedQueue(_)) => true,
+            (QpType::Rc, Target::Peer) => true,
+            (QpType::XrcSend, Target::SharedQueue(_)) => !operation.is_placement(),
             (QpType::Uc, Target::Peer) => !operation.fetches() && !invalidates,
             (QpType::Ud, Target::Datagram { .. }) => {
                 matches!(operation, SendOperation::Send(_)) && !invalidates

@@ -37,6 +37,11 @@ pub(super) enum Reply {
 }
 
 impl Reply {
+    /// The answer to a FLUSH or an atomic WRITE.
+    pub(super) fn placed(psn: Psn) -> Self {
+        Self::Read { psn, domain: 0, remote: RemoteAddress::default(), length: 0, first: true }
+    }
+
     pub(super) fn psn(&self) -> Psn {
         let (Self::Plain { psn, .. }
         | Self::Atomic { psn, .. }
@@ -69,7 +74,7 @@ impl Responder {
     /// Gives up the READs that are still to be served.
     pub(super) fn abandon_reads(&mut self) {
         let before = self.replies.len();
-        self.replies.retain(|reply| !matches!(reply, Reply::Read { .. }));
+        self.replies.retain(|reply| !matches!(reply, Reply::Read { length: 1.., .. }));
         self.abandoned |= self.replies.len() < before;
     }
 }

@@ -207,6 +207,14 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
                 header.operation = Operation::FetchAdd;
                 (header.remote, header.operand) = (remote, add);
             }
+            SendOperation::AtomicWrite(remote, bytes) => {
+                header.operation = Operation::AtomicWrite;
+                (header.remote, header.operand) = (remote, u64::from_ne_bytes(bytes));
+            }
+            SendOperation::Flush(remote, flush) => {
+                header.operation = Operation::Flush;
+                (header.remote, header.operand) = (remote, flush.feth());
+            }
             _ => return Err(Fault::Local),
         }
         let packets = mtu.packets(header.remote_length);
@@ -222,7 +230,9 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let Some(length) = admitted else { return Ok(None) };
         header.remote_length = length;
         let packets = mtu.packets(length);
-        outlet.transmit(&header, mtu, 0, [].as_slice())?;
+        let remote_length = work.operation.placed_bytes().unwrap_or(header.remote_length);
+        let sent = Header { remote_length, ..header };
+        outlet.transmit(&sent, mtu, 0, [].as_slice())?;
         let end = requester.next + u64::from(packets);
         requester.fetches.push_back(end);
         if is_new_part {

@@ -1,6 +1,7 @@
 //! The responder of a connected queue pair: checks requests and carries them out.
 
 use std::collections::VecDeque;
+use std::sync::atomic;
 
 use ferroce_types::{
     Access, AsyncEventKind, Completion, CompletionOpcode, CompletionStatus, Instant, QpState,
@@ -10,7 +11,7 @@ use ferroce_wire::{Acknowledgement, Header, Nak, Operation, Psn};
 
 use super::QueuePair;
 use super::replies::Reply;
-use crate::{Atomic, Environment, Fault, Ignored, Memory, Payload, Receive};
+use crate::{Atomic, Environment, Fault, Flush, Ignored, Memory, Payload, Receive};
 
 /// Where the responder stands.
 #[derive(Debug, Default)]
@@ -122,6 +123,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
                 Err(Refusal::Invalid("too many READs and atomics are in flight"))
             }
             Operation::ReadRequest => self.accept_read(environment, header),
+            Operation::Flush | Operation::AtomicWrite => self.place(environment, header),
             _ => self.run_atomic(environment, header),
         };
         match outcome {
@@ -300,6 +302,40 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         Ok(1)
     }
 
+    /// Carries out a FLUSH or an atomic WRITE, with the checks of Linux's `rxe_resp.c`.
+    #[cold]
+    fn place(
+        &mut self,
+        environment: &mut impl Environment<Memory = M, Address = A>,
+        header: &Header,
+    ) -> Result<u32, Refusal> {
+        let (domain, remote) = (self.request_domain(environment, header)?, header.remote);
+        if header.operation == Operation::Flush {
+            let flush = Flush::from_header(header.operand, header.remote_length);
+            let Flush { placement, length } =
+                flush.ok_or(Refusal::Invalid("a FLUSH is of no known kind"))?;
+            self.require(placement, "the queue pair does not allow this FLUSH")?;
+            let mut keys = self.keys.within(environment.keys(), domain);
+            let address = if length.is_some() { remote.address } else { keys.start(remote.key) };
+            let range =
+                keys.remote(RemoteAddress { address, ..remote }, length.unwrap_or(0), placement);
+            range.ok_or(Refusal::Access)?;
+            // Earlier writes have been stored, and no region is persistent.
+            atomic::fence(atomic::Ordering::SeqCst);
+        } else {
+            self.require(Access::REMOTE_WRITE, "the queue pair does not allow REMOTE_WRITE")?;
+            let misfit = Refusal::Invalid("an atomic WRITE is not of 8 aligned bytes");
+            if header.remote_length != 8 || !remote.address.is_multiple_of(8) {
+                return Err(misfit);
+            }
+            let mut keys = self.keys.within(environment.keys(), domain);
+            let span = keys.remote(remote, 8, Access::REMOTE_WRITE).ok_or(Refusal::Access)?;
+            span.memory.atomic(span.offset, Atomic::Swap(header.operand)).map_err(|_| misfit)?;
+        }
+        self.responder.replies.push_back(Reply::placed(header.psn));
+        Ok(1)
+    }
+
     /// Reports a gap once, and again whenever the requester has gone back and still not filled it.
     #[cold]
     fn handle_gap(&mut self, psn: Psn) {
@@ -328,7 +364,9 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         if responder.replies.len() > 2 * usize::from(limits::READ_DEPTH) {
             return;
         }
-        if header.operation != Operation::ReadRequest {
+        if matches!(header.operation, Operation::Flush | Operation::AtomicWrite) {
+            responder.replies.push_back(Reply::placed(header.psn));
+        } else if header.operation != Operation::ReadRequest {
             let known = responder.atomics.iter().rfind(|(psn, _)| *psn == header.psn);
             match known {
                 Some(&(psn, found)) => responder.replies.push_back(Reply::Atomic { psn, found }),

@@ -104,11 +104,17 @@ fn parse_extensions(header: &mut Header, reader: &mut Reader<'_>) -> Result<(), 
     if layout.shared_queue {
         header.shared_queue = low_24(reader.u32()?);
     }
+    if layout.flush {
+        header.operand = reader.u32()?.into();
+    }
     if layout.remote || layout.atomic {
         header.remote = RemoteAddress { address: reader.u64()?, key: reader.u32()? };
     }
     if layout.remote {
         header.remote_length = reader.u32()?;
+    }
+    if layout.word {
+        header.operand = u64::from_ne_bytes(reader.take()?);
     }
     if layout.atomic {
         header.operand = reader.u64()?;
@@ -184,12 +190,18 @@ fn emit_extensions(header: &Header, writer: &mut Writer<'_>) {
     if layout.shared_queue {
         writer.u32(low_24(header.shared_queue));
     }
+    if layout.flush {
+        writer.u32(header.operand as u32);
+    }
     if layout.remote || layout.atomic {
         writer.put(header.remote.address.to_be_bytes());
         writer.u32(header.remote.key);
     }
     if layout.remote {
         writer.u32(header.remote_length);
+    }
+    if layout.word {
+        writer.put(header.operand.to_ne_bytes());
     }
     if layout.atomic {
         writer.put(header.operand.to_be_bytes());

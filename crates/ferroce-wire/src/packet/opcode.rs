@@ -17,6 +17,8 @@ const COMPARE_SWAP: u8 = 0x13;
 const FETCH_ADD: u8 = 0x14;
 const SEND_LAST_INVALIDATE: u8 = 0x16;
 const SEND_ONLY_INVALIDATE: u8 = 0x17;
+const FLUSH: u8 = 0x1c;
+const ATOMIC_WRITE: u8 = 0x1d;
 /// A whole opcode, of no transport service (annex A17.9.3).
 const CONGESTION_NOTIFICATION: u8 = 0x81;
 
@@ -47,6 +49,8 @@ pub(super) fn encode(header: &Header) -> u8 {
         Operation::AtomicAcknowledge => ATOMIC_ACKNOWLEDGE,
         Operation::CompareSwap => COMPARE_SWAP,
         Operation::FetchAdd => FETCH_ADD,
+        Operation::Flush => FLUSH,
+        Operation::AtomicWrite => ATOMIC_WRITE,
         Operation::CongestionNotification => return CONGESTION_NOTIFICATION,
     };
     header.service.raw() << 5 | code
@@ -83,6 +87,8 @@ pub(super) fn decode(opcode: u8) -> Option<Header> {
         ATOMIC_ACKNOWLEDGE => (Operation::AtomicAcknowledge, true, true, Tag::None),
         COMPARE_SWAP => (Operation::CompareSwap, true, true, Tag::None),
         FETCH_ADD => (Operation::FetchAdd, true, true, Tag::None),
+        FLUSH if service == Service::Rc => (Operation::Flush, true, true, Tag::None),
+        ATOMIC_WRITE if service == Service::Rc => (Operation::AtomicWrite, true, true, Tag::None),
         SEND_LAST_INVALIDATE => (Operation::Send, false, true, Tag::Invalidate(0)),
         SEND_ONLY_INVALIDATE => (Operation::Send, true, true, Tag::Invalidate(0)),
         _ => return None,
@@ -97,8 +103,12 @@ pub(super) struct Layout {
     pub datagram: bool,
     /// XRCETH.
     pub shared_queue: bool,
+    /// FETH.
+    pub flush: bool,
     /// RETH.
     pub remote: bool,
+    /// The payload of an atomic WRITE.
+    pub word: bool,
     /// AtomicETH.
     pub atomic: bool,
     /// AETH.
@@ -121,8 +131,12 @@ impl Layout {
             notification,
             datagram: header.service == Service::Ud && !notification,
             shared_queue: header.service == Service::Xrc && !operation.is_response(),
-            remote: operation == Operation::ReadRequest
-                || operation == Operation::Write && header.first,
+            flush: operation == Operation::Flush,
+            word: operation == Operation::AtomicWrite,
+            remote: matches!(
+                operation,
+                Operation::ReadRequest | Operation::Flush | Operation::AtomicWrite
+            ) || operation == Operation::Write && header.first,
             atomic: matches!(operation, Operation::CompareSwap | Operation::FetchAdd),
             acknowledgement: operation.is_response() && !middle_response && !notification,
             atomic_result: operation == Operation::AtomicAcknowledge,
@@ -145,7 +159,9 @@ impl Layout {
     pub fn length(self) -> usize {
         8 * usize::from(self.datagram)
             + 4 * usize::from(self.shared_queue)
+            + 4 * usize::from(self.flush)
             + 16 * usize::from(self.remote)
+            + 8 * usize::from(self.word)
             + 28 * usize::from(self.atomic)
             + 4 * usize::from(self.acknowledgement)
             + 8 * usize::from(self.atomic_result)

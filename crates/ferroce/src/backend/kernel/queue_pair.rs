@@ -198,6 +198,9 @@ fn describe(work: &Work<'_>) -> ffi::SendRequest {
         SendOperation::LocalInvalidate(key) => (7, key),
         SendOperation::BindWindow(_) => (8, 0),
         SendOperation::Send(Tag::Invalidate(key)) => (9, key),
+        // No request of this crate is one of these.
+        SendOperation::Flush(..) => (14, 0),
+        SendOperation::AtomicWrite(..) => (15, 0),
     };
     let atomic = |remote: ferroce_types::RemoteAddress, operand, swap| ffi::RemoteAtomic {
         address: remote.address,
@@ -206,7 +209,10 @@ fn describe(work: &Work<'_>) -> ffi::SendRequest {
         key: remote.key,
     };
     match work.operation {
-        SendOperation::Write(remote, _) | SendOperation::Read(remote) => {
+        SendOperation::Write(remote, _)
+        | SendOperation::Read(remote)
+        | SendOperation::Flush(remote, _)
+        | SendOperation::AtomicWrite(remote, _) => {
             request.remote.memory = ffi::RemoteMemory { address: remote.address, key: remote.key };
         }
         SendOperation::CompareSwap { remote, compare, swap } => {
