@@ -1,9 +1,9 @@
 //! Completion queues.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering};
 
+use ferroce_transport::Fifo;
 use ferroce_types::{AsyncEventKind, Completion, CompletionStatus, Result, ensure, limits};
 
 use crate::lifetime::Lifetime;
@@ -55,7 +55,7 @@ pub struct CompletionQueue<P: Platform> {
 }
 
 struct Entries {
-    queue: VecDeque<Completion>,
+    queue: Fifo<Completion>,
     capacity: u32,
     overrun: bool,
     /// That of the one peer that may fire it.
@@ -88,7 +88,7 @@ impl<P: Platform> Context<P> {
             poller: Poller::ANY.0.into(),
             receiver: 0.into(),
             entries: BriefLock::new(Entries {
-                queue: VecDeque::new(),
+                queue: Fifo::default(),
                 capacity,
                 overrun: false,
                 invitation: None,
@@ -138,10 +138,7 @@ impl<P: Platform> CompletionQueue<P> {
         let mut entries = self.entries.lock();
         let queue = &mut entries.queue;
         let count = most.min(queue.len());
-        for _ in 0..count {
-            queue.front().map(&mut take);
-            queue.pop_front();
-        }
+        (0..count).for_each(|_| queue.pop().into_iter().for_each(&mut take));
         self.occupied.store(!queue.is_empty(), Ordering::Release);
         drop(entries);
         self.engine.platform().before_completions();
@@ -259,9 +256,11 @@ impl<P: Platform> CompletionQueue<P> {
 
     #[inline(always)]
     fn add(&self, entries: &mut Entries, completion: &Completion) {
-        let timestamp = if self.timestamps { self.engine.platform().now().0 } else { 0 };
         if entries.queue.len() < entries.capacity as usize || self.overflow(entries) {
-            entries.queue.push_back(Completion { timestamp, ..*completion });
+            let added = entries.queue.push(*completion);
+            if self.timestamps {
+                added.timestamp = self.engine.platform().now().0;
+            }
         }
     }
 
@@ -290,7 +289,7 @@ impl<P: Platform> CompletionQueue<P> {
     #[cold]
     fn overflow(&self, entries: &mut Entries) -> bool {
         if self.ignore_overrun {
-            entries.queue.pop_front();
+            entries.queue.pop();
         } else if !std::mem::replace(&mut entries.overrun, true) {
             tracing::warn!("a completion queue of {} entries has overrun", entries.capacity);
             self.engine.report(format_args!(

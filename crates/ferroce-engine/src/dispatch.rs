@@ -69,11 +69,15 @@ impl<P: Platform> Engine<P> {
         dispatch: &mut Dispatch<P>,
         inbox: &mut impl Inbox<P::Memory>,
     ) {
-        while let Some(number) = inbox.destination() {
-            match dispatch.find(self, number) {
+        let mut next = inbox.destination();
+        while let Some(number) = next {
+            next = match dispatch.find(self, number) {
                 Some((qp, staged)) => qp.receive(inbox, staged),
-                None => self.receive_stray(inbox),
-            }
+                None => {
+                    self.receive_stray(inbox);
+                    inbox.destination()
+                }
+            };
         }
     }
 

@@ -5,7 +5,7 @@
 //! token that has no event yet delivers the message.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -13,12 +13,15 @@ use ferroce_types::{Result, error};
 
 use crate::{Engine, Platform, Signal, lock};
 
+const SWEEP_EVERY: u32 = 16;
+
 /// Events that wait to be read.
 pub struct EventQueue<P: Platform, T> {
     engine: Arc<Engine<P>>,
     signal: P::Signal,
     occupied: AtomicBool,
     is_shared: AtomicBool,
+    empty_pops: AtomicU32,
     state: Mutex<State<T>>,
 }
 
@@ -44,6 +47,7 @@ impl<P: Platform, T> EventQueue<P, T> {
             signal: engine.platform().signal()?,
             occupied: false.into(),
             is_shared: false.into(),
+            empty_pops: 0.into(),
             state: Mutex::new(State {
                 events: VecDeque::new(),
                 tokens: 0,
@@ -135,14 +139,16 @@ impl<P: Platform, T> EventQueue<P, T> {
 
     /// The oldest event, if there is one already.
     pub fn try_pop(&self) -> Option<T> {
-        if !self.is_shared() {
-            return self
-                .occupied
-                .load(Ordering::Acquire)
-                .then(|| self.change(|it| self.pop_free(it)))?;
-        }
-        self.change(|state| self.pop_free(state)).or_else(|| {
-            self.signal.lower().then(|| self.fetch_event())?;
+        let free =
+            self.occupied.load(Ordering::Acquire).then(|| self.change(|it| self.pop_free(it)));
+        free.flatten().or_else(|| {
+            self.is_shared().then_some(())?;
+            // Looking for the event first spares an empty call the system call. A token that has
+            // none must go too, or a program that waits for the descriptor would spin for ever.
+            self.fetch_event();
+            let is_due = self.occupied.load(Ordering::Acquire)
+                || self.empty_pops.fetch_add(1, Ordering::Relaxed).is_multiple_of(SWEEP_EVERY);
+            (is_due && self.signal.lower()).then(|| self.fetch_event())?;
             self.change(|state| {
                 state.tokens = state.tokens.saturating_sub(1);
                 state.events.pop_front()

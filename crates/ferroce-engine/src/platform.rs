@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferroce_transport::{Memory, Message, Outlet, Payload};
+use ferroce_transport::{Memory, Message, Outlet, Payload, Piece};
 use ferroce_types::{Instant, Mtu, Result, Route};
 use ferroce_wire::{Header, Psn};
 
@@ -203,8 +203,15 @@ pub trait Link<M: Memory>: Clone + Send + Sync {
     /// Starts to send on behalf of the queue pair `source_qp`. If the outlet turns out full, the
     /// platform later calls [`Engine::resume`](crate::Engine::resume) with that number.
     fn open(&mut self, source_qp: u32) -> Self::Outlet<'_>;
-    /// Says which thread looks after the queue pair that has this copy of the link.
-    fn follow(&mut self, _: Poller) {}
+    /// Sends a message to a local peer at once. Returns false if it must go by way of an outlet.
+    fn send_message(&mut self, _: &Message, _payload: Piece<'_, M>) -> bool {
+        false
+    }
+    /// Says which thread looks after the queue pair that has this copy of the link. Returns false if
+    /// it must be told again later.
+    fn follow(&mut self, _: Poller) -> bool {
+        true
+    }
     /// Has a local peer send each ACK as a packet, so that it can be recorded or lost.
     fn ask_for_acknowledgements(&mut self) {}
     /// Whether [`settle`](Self::settle) may have anything to say.

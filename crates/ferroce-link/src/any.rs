@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferroce_engine::{Engine, Identity, Invitation, Link, Parcel, Poller};
-use ferroce_transport::{Fault, Gather, Memory, Outlet};
+use ferroce_transport::{Fault, Gather, Memory, Message, Outlet, Piece};
 use ferroce_types::Mtu;
 use ferroce_wire::{Header, Psn};
 
@@ -81,8 +81,13 @@ impl<S: System, W: Link<S::Memory>> Link<S::Memory> for AnyLink<S, W> {
     }
 
     #[inline(always)]
-    fn follow(&mut self, poller: Poller) {
-        either!(self, link => link.follow(poller));
+    fn send_message(&mut self, message: &Message, payload: Piece<'_, S::Memory>) -> bool {
+        either!(self, link => link.send_message(message, payload))
+    }
+
+    #[inline]
+    fn follow(&mut self, poller: Poller) -> bool {
+        either!(self, link => link.follow(poller))
     }
 
     fn ask_for_acknowledgements(&mut self) {

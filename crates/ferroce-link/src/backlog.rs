@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use ferroce_wire::{Header, MANAGEMENT_QP};
 
 use crate::outlet::Producer;
-use crate::record::Record;
+use crate::record::{Record, is_one_sided};
 use crate::{Peer, System, lock};
 
 /// Datagrams are dropped once this much waits for a peer that does not read; answers at twice that.
@@ -120,6 +120,6 @@ fn write<S: System>(
     if is_mad {
         peer.last_mad.store(end, SeqCst);
     }
-    producer.publish(header, end, false);
+    producer.publish(end, is_one_sided(header), false);
     true
 }

@@ -9,7 +9,7 @@ use ferroce_wire::{Header, MANAGEMENT_QP};
 
 use crate::loan::{self, Loan};
 use crate::peer::Lane;
-use crate::record::{CARRIED, Kind, Label, Record, is_one_sided};
+use crate::record::{CARRIED, Kind, Label, Record, is_one_sided, message_bytes, whole_lines};
 use crate::{LINE, Peer, Round, Segment, Socket, System, Words};
 
 /// A round ends after this much, so that acknowledgements flow and other links get their turn.
@@ -121,7 +121,7 @@ impl<'a, S: System> RingInbox<'a, S> {
             }
             _ => return None,
         };
-        self.size = (header_bytes + body_bytes).next_multiple_of(LINE);
+        self.size = whole_lines(header_bytes + body_bytes);
         self.round.one_sided |= is_one_sided(&header);
         self.round.misdelivered |=
             record.origin == Origin::RelayedWire && header.destination_qp != MANAGEMENT_QP;
@@ -173,8 +173,9 @@ impl<'a, S: System> Inbox<S::Memory> for RingInbox<'a, S> {
     #[inline(always)]
     fn message(&mut self) -> Option<(Message, RingPayload<'_, S>)> {
         let (line, rings, length) = (self.line?, &self.lane.rings, self.label.length());
-        let (message, header_bytes) = self.label.message(|index| line[index].load(Relaxed))?;
-        self.size = (header_bytes + length as usize).next_multiple_of(LINE);
+        let message = self.label.message(|index| line[index].load(Relaxed))?;
+        let header_bytes = message_bytes(&message, length);
+        self.size = whole_lines(header_bytes + length as usize);
         self.round.one_sided |= message.remote.is_some() && message.immediate.is_none();
         let fits = self.size <= rings.before_end(self.position);
         fits.then(|| (message, self.payload(self.start + header_bytes, None)))

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
 use ferroce_engine::{Identity, Link, Parcel, Poller};
+use ferroce_transport::{Message, Piece};
 use ferroce_wire::{Header, Psn};
 
 use crate::invitation::{Guest, Invitation};
@@ -55,16 +56,16 @@ impl<S: System> LocalLink<S> {
 
     /// Moves to another lane, once nothing that it must follow is still on the way.
     #[cold]
-    fn change_lane(&mut self, wanted: usize) {
+    fn change_lane(&mut self, wanted: usize) -> bool {
         let (peer, rings) = (&self.peer, &self.lane().rings);
-        let is_read = self.account.chain.is_empty()
-            && peer.backlog.is_empty()
+        let is_read = peer.backlog.is_empty()
             && rings.peer_consumed().position() >= self.account.end.min(rings.produced())
             && peer.lanes[0].rings.peer_consumed().position() >= peer.last_mad.load(SeqCst);
         if is_read {
             peer.control().open_lanes(wanted + 1);
             (self.lane, self.account) = (wanted, Account::default());
         }
+        is_read
     }
 }
 
@@ -78,11 +79,16 @@ impl<S: System> Link<S::Memory> for LocalLink<S> {
     }
 
     #[inline(always)]
-    fn follow(&mut self, poller: Poller) {
+    fn send_message(&mut self, message: &Message, payload: Piece<'_, S::Memory>) -> bool {
+        self.open(message.source_qp).send_message(message, payload)
+    }
+
+    #[inline]
+    fn follow(&mut self, poller: Poller) -> bool {
         let wanted = usize::from(poller.0);
-        if wanted != self.lane && wanted < self.peer.lanes.len() {
-            self.change_lane(wanted);
-        }
+        wanted == self.lane
+            || wanted >= self.peer.lanes.len()
+            || self.account.chain.is_empty() && self.change_lane(wanted)
     }
 
     fn ask_for_acknowledgements(&mut self) {

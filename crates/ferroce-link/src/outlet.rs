@@ -4,18 +4,21 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 use ferroce_engine::BriefGuard;
-use ferroce_transport::{Fault, Gather, Outlet};
+use ferroce_transport::{Fault, Gather, Message, Outlet, Piece};
 use ferroce_types::{Mtu, Tag};
-use ferroce_wire::{Header, Operation, Service};
+use ferroce_wire::{Header, Operation, Psn, Service};
 use rustc_hash::FxHashSet;
 
 use crate::invitation::Guest;
 use crate::ledger::{Chain, Ledger, Lent};
 use crate::loan::{self, Loan};
 use crate::peer::Lane;
-use crate::record::{Kind, MOST_HEADER_BYTES, Record, is_one_sided};
+use crate::record::{self, Kind, MOST_HEADER_BYTES, Record, is_one_sided, whole_lines};
 use crate::ring::{Consumed, LINE, Rings, Wake};
 use crate::{Peer, Segment, Socket, System, Words};
+
+/// How far ahead of its records a sender takes the cache lines, so that its fence waits for none.
+const PREFETCH: u64 = 4 * LINE as u64;
 
 #[derive(Default)]
 pub struct Outbound {
@@ -42,14 +45,12 @@ impl Outbound {
 
     #[cold]
     fn note_voids(&mut self, rings: &Rings<impl Words>, position: u64) {
-        for entry in self.ledger.between(self.seen, position) {
-            entry.end.take_if(|_| rings.is_void(entry.position));
-        }
+        self.ledger.void(self.seen, position, |position| rings.is_void(position));
     }
 
     /// Shows the rounds whose turn it is to hear of the peer's position.
     #[inline(always)]
-    pub fn show_oldest<S: System>(&self, lane: &Lane<S>) {
+    pub fn show_oldest<S: System>(&mut self, lane: &Lane<S>) {
         let (position, qp) = self.ledger.oldest().unwrap_or((u64::MAX, 0));
         lane.oldest.0.store(position, Relaxed);
         lane.oldest.1.store(qp, Relaxed);
@@ -62,8 +63,8 @@ pub struct Producer<'a, S: System> {
     pub lane: &'a Lane<S>,
     pub index: usize,
     pub outbound: BriefGuard<'a, Outbound>,
-    /// The most that the peer may ask for without being rung, if anything has been published.
-    spares: Option<Wake>,
+    /// Whether anything has been published, and whether only the invited program need see it.
+    is_invited: Option<bool>,
     guest: Option<&'a Guest<S>>,
     has_claimed: bool,
 }
@@ -73,7 +74,13 @@ impl<'a, S: System> Producer<'a, S> {
     pub fn new(peer: &'a Peer<S>, index: usize) -> Self {
         let lane = &peer.lanes[index];
         let outbound = lane.outbound.lock();
-        Self { peer, lane, index, outbound, spares: None, guest: None, has_claimed: false }
+        Self { peer, lane, index, outbound, is_invited: None, guest: None, has_claimed: false }
+    }
+
+    /// Data leaves this much of the ring to answers and MADs.
+    #[inline(always)]
+    fn reserve(&self) -> usize {
+        self.lane.rings.shared().ring_bytes() / 16
     }
 
     /// Whether a record with `body` bytes after its header fits, with `reserve` bytes to spare.
@@ -121,7 +128,7 @@ impl<'a, S: System> Producer<'a, S> {
         let put = |index: usize, word| line[index].store(word, Relaxed);
         Record::notice(Kind::Skip).encode(&Header::default(), rings.consumed(), put);
         rings.publish(position + rings.before_end(position) as u64);
-        self.spares.get_or_insert(Wake::UnlessInvited);
+        self.is_invited.get_or_insert(true);
     }
 
     /// Writes a record that fits, with its payload. Returns where it ends.
@@ -143,22 +150,23 @@ impl<'a, S: System> Producer<'a, S> {
                 Ok(())
             },
         )?;
-        Ok(rings.produced() + (header_bytes + record.length as usize).next_multiple_of(LINE) as u64)
+        Ok(rings.produced() + whole_lines(header_bytes + record.length as usize) as u64)
     }
 
-    /// Publishes the record that has been written. It `may_claim` an invitation.
+    /// Publishes the record that has been written. One that `completes` a receive may claim an
+    /// invitation.
     #[inline(always)]
-    pub fn publish(&mut self, header: &Header, end: u64, may_claim: bool) {
+    pub fn publish(&mut self, end: u64, is_one_sided: bool, completes: bool) {
         let rings = &self.lane.rings;
-        match self.guest.filter(|_| may_claim) {
+        match self.guest.filter(|_| completes) {
             Some(guest) => {
-                self.spares.get_or_insert(Wake::UnlessInvited);
+                self.is_invited.get_or_insert(true);
                 self.has_claimed |=
                     rings.control.peer_wake() == Wake::UnlessInvited && guest.claim();
             }
-            None => self.spares = Some(Wake::Never),
+            None => self.is_invited = Some(false),
         }
-        if is_one_sided(header) {
+        if is_one_sided {
             self.lane.one_sided_end.store(end, Relaxed);
         }
         rings.publish(end);
@@ -184,29 +192,35 @@ impl<'a, S: System> Producer<'a, S> {
     pub fn waiting(&self) -> usize {
         self.outbound.waiting.len()
     }
-
-    #[inline(never)]
-    fn wake(&self, wake: Wake, spares: Wake) {
-        let control = &self.lane.rings.control;
-        let is_spared = wake <= spares && self.guest.is_some_and(Guest::is_expected);
-        if let Some(guest) = self.guest.filter(|_| self.has_claimed) {
-            S::ring(&guest.bell);
-        }
-        if wake != Wake::Never && !is_spared && control.take_wake() {
-            self.peer.socket().ring();
-        }
-    }
 }
 
 impl<S: System> Drop for Producer<'_, S> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(spares) = self.spares {
+        if let Some(is_invited) = self.is_invited {
             let wake = self.lane.rings.announce();
             if wake != Wake::Never || self.has_claimed {
-                self.wake(wake, spares);
+                let may_spare = is_invited && wake == Wake::UnlessInvited;
+                wake_peer(self.peer, self.guest, self.has_claimed, may_spare);
             }
         }
+    }
+}
+
+/// Wakes the peer's program if that was claimed, and its progress thread unless the program will do.
+#[inline(never)]
+fn wake_peer<S: System>(
+    peer: &Peer<S>,
+    guest: Option<&Guest<S>>,
+    has_claimed: bool,
+    may_spare: bool,
+) {
+    let is_spared = may_spare && guest.is_some_and(Guest::is_expected);
+    if let Some(guest) = guest.filter(|_| has_claimed) {
+        S::ring(&guest.bell);
+    }
+    if !is_spared && peer.control().take_wake() {
+        peer.socket().ring();
     }
 }
 
@@ -214,8 +228,9 @@ impl<S: System> Drop for Producer<'_, S> {
 #[derive(Debug, Default)]
 pub struct Account {
     pub chain: Chain,
-    /// Where its last record ends, and the last whose acknowledgement it waits for.
+    /// Where the last of its records ends that is not in the ledger.
     pub end: u64,
+    /// Where the last ends whose acknowledgement it waits for.
     pub awaited: u64,
     /// Where its last lent answer to a READ ends.
     pub answer_end: u64,
@@ -247,21 +262,65 @@ impl<'a, S: System> LocalOutlet<'a, S> {
         Self { producer, account, source_qp, limit, lending: false }
     }
 
-    /// Whether the queue pair can send `body` bytes, and the peer has consumed all before `behind`.
+    /// Sends a message, unless anything is in the way. Then the general code must look into that.
     #[inline(always)]
-    fn has_room(&mut self, body: usize, behind: u64) -> bool {
-        self.has_room_now(body, behind) || self.wait_for_room(body, behind)
+    pub(crate) fn send_message(mut self, message: &Message, payload: Piece<'_, S::Memory>) -> bool {
+        let Producer { peer, lane, .. } = self.producer;
+        let (rings, length) = (&lane.rings, payload.length());
+        let header_bytes = record::message_bytes(message, length as u32);
+        let (position, size) = (rings.produced(), whole_lines(header_bytes + length));
+        let (shared, end) = (rings.shared(), position + size as u64);
+        let most = shared.ring_bytes() - self.producer.reserve();
+        let has_room = length <= shared.shape().most_copied as usize
+            && size <= rings.before_end(position)
+            && end - self.producer.outbound.seen <= most as u64
+            && peer.backlog.is_empty();
+        let start = rings.outgoing_offset(position);
+        if !has_room || shared.write(start + header_bytes, &payload).is_err() {
+            return false;
+        }
+        let line = shared.line(start);
+        record::encode_message(message, length as u32, rings.consumed(), |index, word| {
+            line[index].store(word, Relaxed)
+        });
+        let last = message.psn.after(message.mtu.packets(length as u32));
+        self.enter(end, Some(last), None, message.ack_request);
+        let completes = message.remote.is_none() || message.immediate.is_some();
+        self.producer.publish(end, !completes, completes);
+        shared.prefetch(rings.outgoing_offset(end + PREFETCH));
+        true
     }
 
+    /// Enters the record that has been written in the ledger.
     #[inline(always)]
+    fn enter(&mut self, end: u64, last: Option<Psn>, loan: Option<Lent>, is_awaited: bool) {
+        let (Producer { lane, outbound, .. }, account) = (&mut self.producer, &mut *self.account);
+        let position = lane.rings.produced();
+        if outbound.ledger.is_empty() {
+            lane.oldest.0.store(position, Relaxed);
+            lane.oldest.1.store(self.source_qp, Relaxed);
+        }
+        outbound.ledger.push(&mut account.chain, self.source_qp, position, last, loan);
+        if is_awaited {
+            account.awaited = end;
+            lane.rings.await_up_to(end);
+        }
+    }
+
+    /// Whether the queue pair can send `body` bytes, and the peer has consumed all before `behind`.
+    fn has_room(&mut self, body: usize, behind: u64) -> bool {
+        // One that waits is resumed once there is much room, and does not look for each line.
+        let Outbound { is_waiting, .. } = &*self.producer.outbound;
+        (is_waiting.is_empty() || !is_waiting.contains(&self.source_qp))
+            && (self.has_room_now(body, behind) || self.wait_for_room(body, behind))
+    }
+
     fn has_room_now(&mut self, body: usize, behind: u64) -> bool {
         let producer = &mut self.producer;
         let produced = producer.lane.rings.produced();
         let behind = if produced > self.limit { produced } else { behind };
-        // Data leaves this much of the ring to answers and MADs.
-        let reserve = producer.lane.rings.shared().ring_bytes() / 16;
         producer.peer.backlog.is_empty()
-            && producer.fits(body, reserve)
+            && producer.fits(body, producer.reserve())
             && (producer.outbound.seen >= behind || producer.has_reached(behind))
     }
 
@@ -312,7 +371,7 @@ impl<'a, S: System> LocalOutlet<'a, S> {
         let offset = rings.outgoing_offset(position) + header_bytes;
         let (size, key) =
             Loan::<S> { rings, position, offset }.describe(self.producer.peer.socket(), payload)?;
-        let end = position + (header_bytes + size).next_multiple_of(LINE) as u64;
+        let end = position + whole_lines(header_bytes + size) as u64;
         if header.operation == Operation::ReadResponse {
             self.account.answer_end = end;
         }
@@ -346,7 +405,6 @@ impl<S: System> Outlet<S::Memory> for LocalOutlet<'_, S> {
         self.room_to_copy(wanted, behind)
     }
 
-    #[inline(always)]
     fn transmit(
         &mut self,
         header: &Header,
@@ -370,24 +428,15 @@ impl<S: System> Outlet<S::Memory> for LocalOutlet<'_, S> {
             true => self.lend(&record, header, payload).map(|(end, loan)| (end, Some(loan)))?,
             false => (self.producer.write(&record, header, payload)?, None),
         };
-        let (Producer { lane, outbound, .. }, account) = (&mut self.producer, &mut *self.account);
-        account.end = end;
         if implies_ack || loan.is_some() {
             let last = implies_ack.then(|| header.psn.after(mtu.packets(length)));
-            let position = lane.rings.produced();
-            if outbound.ledger.oldest().is_none() {
-                lane.oldest.0.store(position, Relaxed);
-                lane.oldest.1.store(self.source_qp, Relaxed);
-            }
-            outbound.ledger.push(&mut account.chain, self.source_qp, position, last, loan);
-            if implies_ack && header.ack_request {
-                account.awaited = end;
-                lane.rings.await_up_to(end);
-            }
+            self.enter(end, last, loan, implies_ack && header.ack_request);
+        } else {
+            self.account.end = end;
         }
         let completes =
             header.last && (header.operation == Operation::Send || header.tag != Tag::None);
-        self.producer.publish(header, end, completes && loan.is_none());
+        self.producer.publish(end, is_one_sided(header), completes && loan.is_none());
         Ok(())
     }
 }

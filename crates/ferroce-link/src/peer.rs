@@ -177,9 +177,8 @@ impl<S: System> Peer<S> {
                 continue;
             }
             let position = rings.peer_consumed().position();
-            let is_pulling = rings.shared().word(rings.pulling()[1]).load(Relaxed) != 0;
             let stuck_at = lane.stuck_at.load(Relaxed);
-            if position < awaited && !is_pulling && stuck_at != position + 1 {
+            if position < awaited && !lane.is_being_pulled() && stuck_at != position + 1 {
                 let is_due = stuck_at == position || !impatient;
                 lane.stuck_at.store(position + u64::from(is_due), Relaxed);
                 if is_due {
@@ -226,6 +225,11 @@ impl<S: System> Lane<S> {
             return false;
         }
         rings.peer_consumed().position().min(rings.produced()) > settled
+    }
+
+    /// Whether the peer is pulling a loan.
+    pub fn is_being_pulled(&self) -> bool {
+        self.rings.shared().word(self.rings.pulling()[1]).load(Relaxed) != 0
     }
 
     #[inline(always)]

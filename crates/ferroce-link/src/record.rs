@@ -10,13 +10,15 @@
 //! | 2 more | remote address, key and length |
 //! | 3 more | atomic operands, Q_Key, XRC queue |
 //! | 5 more | IP addresses and the rest of the flow |
+//!
+//! A long payload starts on a cache line of its own.
 
 use ferroce_engine::{Flow, Origin};
 use ferroce_transport::Message;
 use ferroce_types::{Gid, Mtu, RemoteAddress, Tag, numbered};
 use ferroce_wire::{Acknowledgement, Header, Operation, Psn, Service};
 
-use crate::ring::Consumed;
+use crate::ring::{Consumed, LINE};
 
 const KIND: u32 = 32;
 const OPERATION: u32 = 34;
@@ -41,7 +43,11 @@ const ORIGINS: [Origin; 4] =
 pub const CARRIED: usize = 4;
 const LEAST_HEADER_BYTES: usize = 5 * 8;
 /// The most bytes of stamp and header.
-pub const MOST_HEADER_BYTES: usize = 15 * 8;
+pub const MOST_HEADER_BYTES: usize = 2 * LINE;
+const LONG_PAYLOAD: u32 = 256;
+/// The flags of a [`Message`] that are fixed.
+const SEND: u64 = (Kind::Copied.raw() as u64) << KIND | FIRST | LAST | MIGRATED | IMPLIED;
+const WRITE: u64 = SEND | (Operation::Write.raw() as u64) << OPERATION | HAS_REMOTE;
 
 numbered! {
     #[derive(Default)]
@@ -82,10 +88,10 @@ impl Record {
     #[inline(always)]
     pub fn header_bytes(&self, header: &Header) -> usize {
         let (remote, extras) = parts(header);
-        LEAST_HEADER_BYTES
-            + 16 * usize::from(remote)
+        let optional = 16 * usize::from(remote)
             + 24 * usize::from(extras)
-            + 40 * usize::from(self.flow.is_some())
+            + 40 * usize::from(self.flow.is_some());
+        padded(LEAST_HEADER_BYTES + optional, self.length)
     }
 
     /// Hands the words after the stamp to `put`, each with its index.
@@ -97,7 +103,6 @@ impl Record {
             Tag::Immediate(value) => (IMMEDIATE, value),
             Tag::Invalidate(key) => (INVALIDATE, key),
         };
-        let flag = |set: bool, bit: u64| if set { bit } else { 0 };
         let origin = ORIGINS.iter().position(|origin| *origin == self.origin).unwrap_or(0) as u64;
         let flags = u64::from(self.length)
             | u64::from(self.kind.raw()) << KIND
@@ -115,12 +120,9 @@ impl Record {
             | flag(remote, HAS_REMOTE)
             | flag(extras, HAS_EXTRAS)
             | flag(self.flow.is_some(), HAS_FLOW);
-        let numbers = u64::from(header.destination_qp & 0xff_ffff)
-            | u64::from(header.source_qp & 0xff_ffff) << 24
-            | u64::from(header.pkey) << 48;
         let sequence = header.psn.value() | u32::from(header.acknowledgement.syndrome()) << 24;
         put(1, flags);
-        put(2, numbers);
+        put(2, numbers(header.destination_qp, header.source_qp, header.pkey));
         put(3, pair(sequence, tag));
         put(CARRIED, consumed.0);
         let mut next = CARRIED;
@@ -153,6 +155,36 @@ impl Record {
     }
 }
 
+/// The size of a message's stamp and header.
+#[inline(always)]
+pub fn message_bytes(message: &Message, length: u32) -> usize {
+    padded(LEAST_HEADER_BYTES + 16 * usize::from(message.remote.is_some()), length)
+}
+
+/// As [`Record::encode`], for a message of `length` bytes.
+#[inline(always)]
+pub fn encode_message(
+    message: &Message,
+    length: u32,
+    consumed: Consumed,
+    put: impl Fn(usize, u64),
+) {
+    let flags = u64::from(length)
+        | u64::from(message.mtu.raw()) << MTU
+        | if message.remote.is_some() { WRITE } else { SEND }
+        | flag(message.solicited, SOLICITED)
+        | flag(message.ack_request, ACK_REQUEST)
+        | flag(message.immediate.is_some(), IMMEDIATE);
+    put(1, flags);
+    put(2, numbers(message.destination_qp, message.source_qp, message.pkey));
+    put(3, pair(message.psn.value(), message.immediate.unwrap_or(0)));
+    put(CARRIED, consumed.0);
+    if let Some(RemoteAddress { address, key }) = message.remote {
+        put(5, address);
+        put(6, pair(key, length));
+    }
+}
+
 /// A record's words 1 and 2. They are read once, since the peer can change them at any time.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Label {
@@ -181,37 +213,30 @@ impl Label {
         self.flags & IMPLIED != 0
     }
 
-    /// The record as a [`Message`], if it is one, with the size of its stamp and header. `word`
-    /// gives the words of its first line.
+    /// The record as a [`Message`], if it is one. `word` gives the words of its first line.
     #[inline(always)]
-    pub fn message(self, word: impl Fn(usize) -> u64) -> Option<(Message, usize)> {
-        const FREE: u64 =
-            u32::MAX as u64 | 7 << MTU | SOLICITED | ACK_REQUEST | MIGRATED | IMMEDIATE;
-        const SEND: u64 = (Kind::Copied.raw() as u64) << KIND | FIRST | LAST | IMPLIED;
-        const WRITE: u64 = SEND | (Operation::Write.raw() as u64) << OPERATION | HAS_REMOTE;
-        let (remote, size) = match self.flags & !FREE {
-            SEND => (None, LEAST_HEADER_BYTES),
+    pub fn message(self, word: impl Fn(usize) -> u64) -> Option<Message> {
+        const FREE: u64 = u32::MAX as u64 | 7 << MTU | SOLICITED | ACK_REQUEST | IMMEDIATE;
+        let remote = match self.flags & !FREE {
+            SEND => None,
             WRITE => {
-                let (address, rest) = (word(5), word(6));
-                let remote = RemoteAddress { address, key: rest as u32 };
-                (
-                    Some(((rest >> 32) as u32 == self.length()).then_some(remote)?),
-                    LEAST_HEADER_BYTES + 16,
-                )
+                let rest = Some(word(6)).filter(|rest| (rest >> 32) as u32 == self.length())?;
+                Some(RemoteAddress { address: word(5), key: rest as u32 })
             }
             _ => return None,
         };
         let sequence = word(3);
-        let message = Message {
+        Some(Message {
+            destination_qp: self.destination_qp(),
             source_qp: (self.numbers >> 24) as u32 & 0xff_ffff,
             pkey: (self.numbers >> 48) as u16,
             psn: Psn::new(sequence as u32),
-            mtu: self.field(MTU, 3),
+            mtu: Mtu::from_raw(self.field(MTU, 3))?,
             remote,
             immediate: (self.flags & IMMEDIATE != 0).then_some((sequence >> 32) as u32),
             solicited: self.flags & SOLICITED != 0,
-        };
-        Some((message, size))
+            ack_request: self.flags & ACK_REQUEST != 0,
+        })
     }
 
     /// Reads the other words from `word`, each once, and counts the bytes of stamp and header.
@@ -275,7 +300,7 @@ impl Label {
             flow,
             implies_ack: self.implies_ack(),
         };
-        Some((record, header, 8 * (next + 1)))
+        Some((record, header, padded(8 * (next + 1), record.length)))
     }
 
     #[inline(always)]
@@ -300,6 +325,28 @@ fn parts(header: &Header) -> (bool, bool) {
         remote.address | u64::from(remote.key | remote_length) != 0,
         operand | compare | u64::from(qkey | shared_queue) != 0,
     )
+}
+
+#[inline(always)]
+fn padded(header_bytes: usize, length: u32) -> usize {
+    if length < LONG_PAYLOAD { header_bytes } else { whole_lines(header_bytes) }
+}
+
+#[inline(always)]
+pub fn whole_lines(bytes: usize) -> usize {
+    (bytes + LINE - 1) & !(LINE - 1)
+}
+
+#[inline(always)]
+fn flag(is_set: bool, bit: u64) -> u64 {
+    if is_set { bit } else { 0 }
+}
+
+#[inline(always)]
+fn numbers(destination_qp: u32, source_qp: u32, pkey: u16) -> u64 {
+    u64::from(destination_qp & 0xff_ffff)
+        | u64::from(source_qp & 0xff_ffff) << 24
+        | u64::from(pkey) << 48
 }
 
 #[inline(always)]
@@ -343,7 +390,7 @@ mod tests {
             traffic_class: 9,
         };
         let (origin, flow) = (Origin::RelayedWire, Some(flow));
-        let record = Record { length: 10, origin, flow, ..Record::notice(Kind::Copied) };
+        let record = Record { length: 1000, origin, flow, ..Record::notice(Kind::Copied) };
         let words = [const { Cell::new(0) }; MOST_HEADER_BYTES / 8];
         record.encode(&header, Consumed(64), |index, word| words[index].set(word));
         let label = Label { flags: words[1].get(), numbers: words[2].get() };
@@ -351,5 +398,32 @@ mod tests {
         assert_eq!(label.decode(word), Some((record, header, MOST_HEADER_BYTES)));
         assert_eq!((record.header_bytes(&header), word(CARRIED)), (MOST_HEADER_BYTES, 64));
         assert_eq!(label.message(word), None);
+    }
+
+    #[test]
+    fn a_message_is_a_record_like_any_other() {
+        let remote = RemoteAddress { address: 7, key: 8 };
+        for (remote, immediate, length) in [(None, None, 8), (Some(remote), Some(9), 300)] {
+            let (destination_qp, source_qp, pkey, psn) = (1, 2, 3, Psn::new(4));
+            let (mtu, solicited, ack_request) = (Mtu::Bytes512, true, true);
+            let message = Message {
+                destination_qp,
+                source_qp,
+                pkey,
+                psn,
+                mtu,
+                remote,
+                immediate,
+                solicited,
+                ack_request,
+            };
+            let [short, long] = [const { [const { Cell::new(0) }; 8] }; 2];
+            encode_message(&message, length, Consumed(64), |index, word| short[index].set(word));
+            let label = Label { flags: short[1].get(), numbers: short[2].get() };
+            assert_eq!(label.message(|index| short[index].get()), Some(message));
+            let (record, header, bytes) = label.decode(|index| short[index].get()).unwrap();
+            record.encode(&header, Consumed(64), |index, word| long[index].set(word));
+            assert_eq!((bytes, short), (message_bytes(&message, length), long));
+        }
     }
 }

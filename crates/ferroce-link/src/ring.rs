@@ -57,6 +57,9 @@ pub trait Words: Clone {
     /// The cache line that holds `offset`.
     fn line(&self, offset: usize) -> &[AtomicU64; LINE / 8];
 
+    /// Hints that the cache line at `offset` will soon be written.
+    fn prefetch(&self, _offset: usize) {}
+
     /// The word that holds `offset`.
     #[inline(always)]
     fn word(&self, offset: usize) -> &AtomicU64 {
@@ -80,6 +83,8 @@ pub struct Control<W> {
     pub shared: W,
     pub salt: u64,
     side: usize,
+    /// The offset of the peer's [`Wake`].
+    peer_wake: usize,
 }
 
 impl<W: Words> Control<W> {
@@ -90,12 +95,12 @@ impl<W: Words> Control<W> {
         for side in 0..2 {
             shared.word(WAKE << side).store(Wake::Always as u64, Ordering::Relaxed);
         }
-        Self { side: 0, ..Self::open(shared) }
+        Self { side: 0, peer_wake: WAKE << 1, ..Self::open(shared) }
     }
 
     /// Joins as the second side.
     pub fn open(shared: W) -> Self {
-        Self { salt: shared.word(SALT).load(Ordering::Relaxed), shared, side: 1 }
+        Self { salt: shared.word(SALT).load(Ordering::Relaxed), shared, side: 1, peer_wake: WAKE }
     }
 
     /// Look for work once more afterwards.
@@ -114,7 +119,7 @@ impl<W: Words> Control<W> {
     /// What the peer asks for. To be sure of it, fence first.
     #[inline(always)]
     pub fn peer_wake(&self) -> Wake {
-        match self.shared.word(WAKE << (self.side ^ 1)).load(Ordering::Relaxed) {
+        match self.shared.line(self.peer_wake)[0].load(Ordering::Relaxed) {
             0 => Wake::Never,
             1 => Wake::UnlessInvited,
             _ => Wake::Always,
@@ -123,7 +128,7 @@ impl<W: Words> Control<W> {
 
     /// Whether it falls to the caller to ring the peer's doorbell.
     pub fn take_wake(&self) -> bool {
-        self.shared.word(WAKE << (self.side ^ 1)).swap(0, Ordering::SeqCst) != 0
+        self.shared.line(self.peer_wake)[0].swap(0, Ordering::SeqCst) != 0
     }
 
     /// How many lanes either side has opened.

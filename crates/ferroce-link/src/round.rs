@@ -12,8 +12,10 @@ use crate::peer::Lane;
 use crate::ring::Consumed;
 use crate::{Peer, Socket, System};
 
-/// After this many rounds for one thread's queue pairs, the other threads leave a lane alone.
-const ROUNDS_TO_SETTLE: u32 = 8;
+/// Once this many samples show one thread's queue pairs, the other threads leave a lane alone.
+const SAMPLES_TO_SETTLE: u32 = 8;
+/// Odd, so that two threads that take turns both show.
+const ROUNDS_A_SAMPLE: u32 = 7;
 /// The polls in which a peer that is in a conversation is expected to answer.
 const PATIENCE: u32 = 24;
 
@@ -54,7 +56,8 @@ pub enum Caller {
 pub struct Inbound<S: System> {
     dispatch: Dispatch<S>,
     scratch: Scratch,
-    /// The thread that the last rounds were for, and how many of them.
+    rounds: u32,
+    /// The thread that the last samples showed, and how many of them.
     streak: (Poller, u32),
     /// Where the MAD lies that the progress thread was last woken for.
     kicked_at: Option<u64>,
@@ -64,7 +67,7 @@ pub struct Inbound<S: System> {
 impl<S: System> Default for Inbound<S> {
     fn default() -> Self {
         let (dispatch, scratch, streak) = Default::default();
-        Self { dispatch, scratch, streak, kicked_at: None, is_corrupt: false }
+        Self { dispatch, scratch, rounds: 0, streak, kicked_at: None, is_corrupt: false }
     }
 }
 
@@ -107,12 +110,19 @@ pub fn run<S: System>(
         }
     }
 
-    let (poller, streak) = (inbound.dispatch.poller(), &mut inbound.streak);
-    if *streak != (poller, ROUNDS_TO_SETTLE) {
-        *streak = (poller, if streak.0 == poller { streak.1 + 1 } else { 0 });
-        lane.set_reader(if streak.1 == ROUNDS_TO_SETTLE { poller } else { Poller::ANY });
+    inbound.rounds = inbound.rounds.wrapping_add(1);
+    if inbound.rounds.is_multiple_of(ROUNDS_A_SAMPLE) {
+        find_reader(lane, inbound);
     }
     round
+}
+
+/// Leaves a lane to the one thread that its queue pairs have lately been polled by, if any.
+#[inline(never)]
+fn find_reader<S: System>(lane: &Lane<S>, inbound: &mut Inbound<S>) {
+    let (poller, streak) = (inbound.dispatch.poller(), &mut inbound.streak);
+    *streak = (poller, if streak.0 == poller { streak.1.saturating_add(1) } else { 0 });
+    lane.set_reader(if streak.1 >= SAMPLES_TO_SETTLE { poller } else { Poller::ANY });
 }
 
 #[inline(always)]

@@ -6,6 +6,7 @@
 mod brief_lock;
 mod congestion;
 mod environment;
+mod fifo;
 mod key_cache;
 mod keys;
 mod memory;
@@ -20,6 +21,7 @@ mod transition;
 
 pub use brief_lock::{BriefGuard, BriefLock, ON_PAUSE, pause};
 pub use environment::{Environment, Ignored};
+pub use fifo::Fifo;
 pub use keys::{KeyTable, WindowKind};
 pub use memory::{Atomic, Fault, Memory, Payload};
 pub use outlet::{Discard, Gather, Outlet, Piece};

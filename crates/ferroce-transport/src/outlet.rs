@@ -101,16 +101,6 @@ impl<M: Memory> Gather<M> for &[u8] {
     }
 }
 
-impl<M: Memory> Gather<M> for Piece<'_, M> {
-    #[inline(always)]
-    fn for_each(
-        self,
-        mut sink: impl FnMut(Piece<'_, M>) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
-        if self.length() == 0 { Ok(()) } else { sink(self) }
-    }
-}
-
 /// The outlet of a queue pair that has no peer: everything sent is lost.
 #[derive(Clone, Copy, Debug)]
 pub struct Discard;

@@ -1,8 +1,8 @@
 //! Receives that wait for a message, on one queue pair or shared among many.
 
-use std::collections::VecDeque;
-
 use ferroce_types::{Result, Sge, ensure};
+
+use crate::Fifo;
 
 /// A receive that has left its queue to be filled.
 #[derive(Debug, Default)]
@@ -27,14 +27,14 @@ pub struct ReceiveQueue {
     most_requests: u32,
     most_sges: u32,
     /// Each one's id and first scatter entry, and how many more it has in `sges`.
-    requests: VecDeque<(u64, Sge, usize)>,
-    sges: VecDeque<Sge>,
+    requests: Fifo<(u64, Sge, usize)>,
+    sges: Fifo<Sge>,
 }
 
 impl ReceiveQueue {
     /// An empty queue whose receives use the keys of `domain`.
     pub fn new(domain: u32, most_requests: u32, most_sges: u32) -> Self {
-        Self { domain, most_requests, most_sges, requests: VecDeque::new(), sges: VecDeque::new() }
+        Self { domain, most_requests, most_sges, requests: Fifo::default(), sges: Fifo::default() }
     }
 
     /// How many receives wait.
@@ -67,18 +67,24 @@ impl ReceiveQueue {
         );
         let most = self.most_requests;
         ensure!(self.waiting() < most, ENOMEM, "the receive queue is full, with {most} requests");
-        let (first, rest) = sges.split_first().map_or_else(Default::default, |(a, b)| (*a, b));
-        self.requests.push_back((id, first, rest.len()));
-        if !rest.is_empty() {
-            self.sges.extend(rest);
+        match sges {
+            [only] => _ = self.requests.push((id, *only, 0)),
+            _ => self.push_list(id, sges),
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn push_list(&mut self, id: u64, sges: &[Sge]) {
+        let (first, rest) = sges.split_first().map_or_else(Default::default, |(a, b)| (*a, b));
+        self.requests.push((id, first, rest.len()));
+        rest.iter().for_each(|sge| _ = self.sges.push(*sge));
     }
 
     /// Moves the oldest receive to `into`, if there is one.
     #[inline(always)]
     pub fn take(&mut self, into: &mut Receive) -> bool {
-        let Some((id, first, more)) = self.requests.pop_front() else { return false };
+        let Some(&(id, first, more)) = self.requests.pop() else { return false };
         (into.id, into.domain, into.first) = (id, self.domain, first);
         into.rest.clear();
         if more > 0 {
@@ -89,11 +95,10 @@ impl ReceiveQueue {
 
     #[inline(never)]
     fn take_rest(&mut self, count: usize, into: &mut Receive) {
-        into.rest.extend(self.sges.drain(..count));
+        into.rest.extend((0..count).map_while(|_| self.sges.pop().copied()));
     }
 
     pub(crate) fn clear(&mut self) {
-        self.requests.clear();
-        self.sges.clear();
+        (self.requests, self.sges) = Default::default();
     }
 }

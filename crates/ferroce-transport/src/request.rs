@@ -167,14 +167,15 @@ pub enum Target<A> {
     },
 }
 
-impl<A: Clone> Target<&A> {
-    #[inline]
-    pub(crate) fn cloned(self) -> Target<A> {
+impl<A> Target<A> {
+    /// It without its address, and that.
+    #[inline(always)]
+    pub(crate) fn split(self) -> (Target<()>, Option<A>) {
         match self {
-            Self::Peer => Target::Peer,
-            Self::SharedQueue(number) => Target::SharedQueue(number),
+            Self::Peer => (Target::Peer, None),
+            Self::SharedQueue(number) => (Target::SharedQueue(number), None),
             Self::Datagram { address, qp_number, qkey } => {
-                Target::Datagram { address: address.clone(), qp_number, qkey }
+                (Target::Datagram { address: (), qp_number, qkey }, Some(address))
             }
         }
     }

@@ -2,18 +2,18 @@
 
 use std::collections::VecDeque;
 
-use ferroce_types::{Access, CompletionStatus, SendFlags, Sge};
+use ferroce_types::{Access, CompletionStatus, SendFlags, Sge, Tag};
 
 use crate::key_cache::{Keys, narrow};
-use crate::{Fault, Gather, Memory, Piece, SendData, SendOperation, Target};
+use crate::{Fault, Fifo, Gather, Memory, Piece, SendData, SendOperation, Target};
 
 /// A posted send request.
-#[derive(Debug)]
-pub(crate) struct Work<A> {
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Work {
     pub(crate) id: u64,
     pub(crate) operation: SendOperation,
     pub(crate) flags: SendFlags,
-    pub(crate) target: Target<A>,
+    pub(crate) target: Target<()>,
     pub(crate) length: u32,
     /// Its packets' sequence numbers, widened so that they never wrap.
     pub(crate) first_psn: u64,
@@ -23,54 +23,48 @@ pub(crate) struct Work<A> {
     pub(crate) data: Stored,
 }
 
-/// A request's gather list or inline bytes. Places count from the first item ever stored.
+impl Default for Work {
+    fn default() -> Self {
+        let (id, flags, length, first_psn, end_psn, failure) = Default::default();
+        let (operation, data) = (SendOperation::Send(Tag::None), Stored::One(Sge::default()));
+        Self {
+            id,
+            operation,
+            flags,
+            target: Target::Peer,
+            length,
+            first_psn,
+            end_psn,
+            failure,
+            data,
+        }
+    }
+}
+
+/// A request's gather list or inline bytes, by the number of the first entry or byte.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Stored {
     One(Sge),
-    List { start: u32, count: u32 },
-    Inline { start: u32, count: u32 },
-}
-
-/// A queue of items addressed by their place among all that were ever pushed.
-#[derive(Debug, Default)]
-struct Store<T> {
-    items: VecDeque<T>,
-    popped: u32,
-}
-
-impl<T> Store<T> {
-    #[inline]
-    fn end(&self) -> u32 {
-        self.popped.wrapping_add(self.items.len() as u32)
-    }
-
-    #[inline]
-    fn index(&self, place: u32) -> usize {
-        place.wrapping_sub(self.popped) as usize
-    }
-
-    #[inline]
-    fn pop(&mut self, count: u32) {
-        if count as usize == self.items.len() {
-            self.items.clear();
-        } else {
-            self.items.drain(..count as usize);
-        }
-        self.popped = self.popped.wrapping_add(count);
-    }
+    List { start: u64, count: u32 },
+    Inline { start: u64, count: u32 },
 }
 
 /// Requests that have not completed, oldest first. It grows only as it is used.
 #[derive(Debug)]
 pub(crate) struct SendQueue<A> {
-    pub(crate) works: VecDeque<Work<A>>,
-    sges: Store<Sge>,
-    inline: Store<u8>,
+    pub(crate) works: Fifo<Work>,
+    /// Those of the datagrams among them.
+    pub(crate) addresses: VecDeque<A>,
+    sges: Fifo<Sge>,
+    inline: VecDeque<u8>,
+    /// How many inline bytes have been discarded.
+    discarded: u64,
 }
 
 impl<A> Default for SendQueue<A> {
     fn default() -> Self {
-        Self { works: VecDeque::new(), sges: Store::default(), inline: Store::default() }
+        let (works, addresses, sges, inline, discarded) = Default::default();
+        Self { works, addresses, sges, inline, discarded }
     }
 }
 
@@ -82,15 +76,14 @@ impl<A> SendQueue<A> {
             SendData::Registered(&[sge]) => Stored::One(sge),
             SendData::Registered(sges) => {
                 let start = self.sges.end();
-                self.sges.items.extend(sges);
+                sges.iter().for_each(|sge| _ = self.sges.push(*sge));
                 Stored::List { start, count: sges.len() as u32 }
             }
             SendData::Inline(pieces) => {
-                let start = self.inline.end();
-                for piece in pieces {
-                    self.inline.items.extend(*piece);
-                }
-                Stored::Inline { start, count: self.inline.end().wrapping_sub(start) }
+                let before = self.inline.len();
+                pieces.iter().for_each(|piece| self.inline.extend(*piece));
+                let count = (self.inline.len() - before) as u32;
+                Stored::Inline { start: self.discarded + before as u64, count }
             }
         }
     }
@@ -98,30 +91,42 @@ impl<A> SendQueue<A> {
     /// Discards the oldest request.
     #[inline(always)]
     pub(crate) fn pop(&mut self) {
-        match self.works.pop_front().map(|work| work.data) {
-            Some(Stored::List { count, .. }) => self.sges.pop(count),
-            Some(Stored::Inline { count, .. }) => self.inline.pop(count),
-            Some(Stored::One(_)) | None => {}
+        match self.works.pop() {
+            Some(Work { data: Stored::One(_), target: Target::Peer, .. }) | None => {}
+            Some(&Work { data, target, .. }) => self.discard(data, target),
         }
+    }
+
+    #[inline(never)]
+    fn discard(&mut self, data: Stored, target: Target<()>) {
+        match data {
+            Stored::One(_) => {}
+            Stored::List { count, .. } => self.sges.discard(count as usize),
+            Stored::Inline { count, .. } => {
+                self.inline.drain(..count as usize);
+                self.discarded += u64::from(count);
+            }
+        }
+        self.addresses.pop_front_if(|_| matches!(target, Target::Datagram { .. }));
     }
 
     /// A request's scatter or gather list.
     #[inline]
     pub(crate) fn list(&self, data: Stored) -> impl Iterator<Item = Sge> {
-        let (one, start, count) = match data {
-            Stored::One(sge) => (Some(sge), 0, 0),
-            Stored::List { start, count } => (None, self.sges.index(start), count as usize),
-            Stored::Inline { .. } => (None, 0, 0),
+        let (one, numbers) = match data {
+            Stored::One(sge) => (Some(sge), 0..0),
+            Stored::List { start, count } => (None, start..start + u64::from(count)),
+            Stored::Inline { .. } => (None, 0..0),
         };
-        one.into_iter().chain((start..start + count).map(|index| self.sges.items[index]))
+        one.into_iter().chain(numbers.map_while(|number| self.sges.numbered(number).copied()))
     }
 
-    /// `length` inline bytes from the place `start` on, in two pieces.
+    /// `length` inline bytes from the number `start` on, in two pieces.
     #[inline]
-    pub(crate) fn inline(&self, start: u32, length: u32) -> [&[u8]; 2] {
-        let start = self.inline.index(start);
+    fn inline(&self, start: u64, length: u32) -> [&[u8]; 2] {
+        let start = (start - self.discarded) as usize;
         let end = start + length as usize;
-        let (front, back) = self.inline.items.as_slices();
+        let (front, back) = self.inline.as_slices();
         let split = front.len();
         [
             &front[start.min(split)..end.min(split)],
@@ -158,7 +163,7 @@ impl<M: Memory, A> Gather<M> for Outgoing<'_, M, A> {
         mut sink: impl FnMut(Piece<'_, M>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         if let Stored::Inline { start, .. } = self.data {
-            let pieces = self.queue.inline(start.wrapping_add(self.position), self.length);
+            let pieces = self.queue.inline(start + u64::from(self.position), self.length);
             return pieces.into_iter().try_for_each(|piece| piece.for_each(&mut sink));
         }
         for range in narrow(self.queue.list(self.data), self.position, self.length) {

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use ferroce_transport::{
-    Atomic, Environment, Fault, Gather, KeyTable, Memory, Message, Outlet, QueuePair, Receive,
-    SendData, SendOperation, SendRequest, Setup, Target,
+    Atomic, Environment, Fault, Gather, KeyTable, Memory, Message, Outlet, Piece, QueuePair,
+    Receive, SendData, SendOperation, SendRequest, Setup, Target,
 };
 use ferroce_types::CompletionStatus::{Flushed, RemoteAccess, Success};
 use ferroce_types::{
@@ -115,6 +115,8 @@ struct Rig {
     qp: QueuePair<Bytes, ()>,
     world: World,
     memory: Arc<Bytes>,
+    /// What has gone by the short cut.
+    predicted: Vec<(Header, Vec<u8>)>,
 }
 
 fn psn(offset: u32) -> Psn {
@@ -137,6 +139,34 @@ fn packet(operation: Operation, offset: u32) -> Header {
         source_qp,
         psn,
         ..Header::default()
+    }
+}
+
+/// What a message of `length` bytes stands for.
+fn header(message: &Message, length: u32) -> Header {
+    let Message {
+        destination_qp,
+        source_qp,
+        pkey,
+        psn,
+        remote,
+        immediate,
+        solicited,
+        ack_request,
+        ..
+    } = *message;
+    Header {
+        destination_qp,
+        source_qp,
+        pkey,
+        psn,
+        solicited,
+        ack_request,
+        migrated: true,
+        remote: remote.unwrap_or_default(),
+        remote_length: remote.map_or(0, |_| length),
+        tag: immediate.map_or(Tag::None, Tag::Immediate),
+        ..packet(if remote.is_some() { Operation::Write } else { Operation::Send }, 0)
     }
 }
 
@@ -187,13 +217,21 @@ impl Rig {
             qp.modify(&mut world, &QpAttributes { state, ..attributes }, mask | QpMask::STATE)
                 .unwrap();
         }
-        Self { qp, world, memory }
+        Self { qp, world, memory, predicted: Vec::new() }
     }
 
     fn post(&mut self, id: u64, operation: SendOperation, length: u32) {
         let (data, flags) = (SendData::Registered(&sge(length)), SendFlags::SIGNALED);
         let request = SendRequest { id, operation, flags, data, target: Target::Peer };
-        self.qp.post_send(&mut self.world, &request).unwrap();
+        let send = |message: &Message, payload: Piece<'_, Bytes>| {
+            let mut bytes = vec![0; payload.length()];
+            payload.read_at(0, &mut bytes).unwrap();
+            self.predicted.push((header(message, length), bytes));
+            true
+        };
+        if !self.qp.post_message(&self.world.keys, &request, send) {
+            self.qp.post_send(&mut self.world, &request).unwrap();
+        }
     }
 
     fn handle(&mut self, header: Header, payload: &[u8]) {
@@ -201,7 +239,7 @@ impl Rig {
     }
 
     fn sent(&mut self) -> Vec<(Header, Vec<u8>)> {
-        let mut sent = Sent::default();
+        let mut sent = Sent(std::mem::take(&mut self.predicted));
         self.qp.transmit(&mut self.world, &mut sent);
         sent.0
     }
@@ -332,6 +370,7 @@ fn prediction_sends_the_same_packets() {
         for (operation, length) in operations.into_iter().flat_map(|it| [(it, 0), (it, 700)]) {
             rig.post(1, operation, length);
         }
+        assert_eq!(rig.predicted.len(), if predicts { 6 } else { 0 });
         (rig.sent(), rig.qp.query(), rig.qp.traffic())
     });
     assert_eq!(with, without);
@@ -341,10 +380,12 @@ fn prediction_sends_the_same_packets() {
 fn prediction_gives_the_same_completions_and_leaves_the_unusual_alone() {
     let (mut with, mut without) = (Rig::new(true), Rig::new(false));
     let message = |offset, remote, immediate| Message {
+        destination_qp: OWN,
         source_qp: PEER,
         pkey: 0xffff,
         psn: psn(offset),
-        mtu: MTU.raw(),
+        mtu: MTU,
+        ack_request: true,
         remote,
         immediate,
         solicited: false,
@@ -359,21 +400,13 @@ fn prediction_gives_the_same_completions_and_leaves_the_unusual_alone() {
         message(1, None, None),
         Message { source_qp: 1, ..usual },
         Message { pkey: 1, ..usual },
-        Message { mtu: 5, ..usual },
+        Message { mtu: Mtu::Bytes4096, ..usual },
     ] {
         assert!(!with.qp.handle_message(&mut with.world, &unusual, &payload), "{unusual:?}");
     }
     for message in [usual, message(2, Some(REMOTE), None), message(4, Some(REMOTE), Some(9))] {
         assert!(with.qp.handle_message(&mut with.world, &message, &payload));
-        let header = Header {
-            operation: if message.remote.is_some() { Operation::Write } else { Operation::Send },
-            psn: message.psn,
-            remote: message.remote.unwrap_or_default(),
-            remote_length: 300,
-            tag: message.immediate.map_or(Tag::None, Tag::Immediate),
-            ..packet(Operation::Send, 0)
-        };
-        without.handle(header, payload);
+        without.handle(header(&message, 300), payload);
         assert!(without.qp.take_acknowledgement(message.psn, 300));
     }
     let [with, without] =

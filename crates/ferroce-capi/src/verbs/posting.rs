@@ -30,7 +30,9 @@ pub unsafe extern "C" fn ibv_post_send(
             let pair = &qp.required("qp")?.pair;
             let mut batch = pair.sends()?;
             while let Some(request) = next.as_ref() {
-                post(&mut batch, pair.qp_type(), request)?;
+                if !post_predicted(&mut batch, request) {
+                    post(&mut batch, pair.qp_type(), request)?;
+                }
                 next = request.next;
             }
             Ok(())
@@ -50,9 +52,52 @@ unsafe fn blame<T>(code: c_int, request: *mut T, bad: *mut *mut T) -> c_int {
     code
 }
 
+/// Tries the short cut, for a SEND or WRITE in one piece.
+///
+/// # Safety
+/// As for [`post`].
+#[inline(always)]
+unsafe fn post_predicted(batch: &mut SendBatch<'_, Host>, request: &ibv_send_wr) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let sge = if request.num_sge == 1 { request.sg_list.as_ref() } else { None };
+        let (Some(sge), Some(operation)) = (sge, store(request)) else { return false };
+        let (id, flags) = (request.wr_id, SendFlags::from_bits_truncate(request.send_flags));
+        let target = Target::Peer;
+        if request.send_flags & INLINE == 0 {
+            let data = SendData::Registered(std::slice::from_ref(sge));
+            return batch.post_predicted(&SendRequest { id, operation, flags, data, target });
+        }
+        sge.address != 0 && {
+            let data = SendData::Inline(&[std::slice::from_raw_parts(
+                sge.address as _,
+                sge.length as usize,
+            )]);
+            batch.post_predicted(&SendRequest { id, operation, flags, data, target })
+        }
+    }
+}
+
+/// The operation of a request, if it is a plain SEND or WRITE.
+#[inline(always)]
+fn store(request: &ibv_send_wr) -> Option<SendOperation> {
+    let immediate = (request.opcode & 1 == 1).then(|| u32::from_be(request.imm_data));
+    match request.opcode {
+        0 | 1 => Some(SendOperation::Write(remote(request), immediate)),
+        2 | 3 => Some(SendOperation::Send(immediate.map_or(Tag::None, Tag::Immediate))),
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn remote(request: &ibv_send_wr) -> RemoteAddress {
+    // SAFETY: any bits are a valid address and key.
+    unsafe { RemoteAddress { address: request.wr.rdma.remote_addr, key: request.wr.rdma.rkey } }
+}
+
 /// # Safety
 /// The pointers that the request's opcode and flags use are null or valid.
-#[inline]
+#[inline(never)]
 unsafe fn post(
     batch: &mut SendBatch<'_, Host>,
     qp_type: QpType,
@@ -85,7 +130,7 @@ unsafe fn post(
             _ => Target::Peer,
         };
         let flags = SendFlags::from_bits_truncate(request.send_flags);
-        batch.post(&SendRequest { id: request.wr_id, operation, flags, data, target })
+        batch.queue(&SendRequest { id: request.wr_id, operation, flags, data, target })
     }
 }
 
@@ -93,19 +138,15 @@ unsafe fn post(
 /// As for [`post`].
 #[inline]
 unsafe fn operation(request: &ibv_send_wr) -> Result<SendOperation> {
-    let immediate = u32::from_be(request.imm_data);
+    if let Some(operation) = store(request) {
+        return Ok(operation);
+    }
     // SAFETY: the opcode says which member of the union is set.
     unsafe {
-        let remote =
-            || RemoteAddress { address: request.wr.rdma.remote_addr, key: request.wr.rdma.rkey };
         let atomic = &request.wr.atomic;
         let word = || RemoteAddress { address: atomic.remote_addr, key: atomic.rkey };
         Ok(match request.opcode {
-            0 => SendOperation::Write(remote(), None),
-            1 => SendOperation::Write(remote(), Some(immediate)),
-            2 => SendOperation::Send(Tag::None),
-            3 => SendOperation::Send(Tag::Immediate(immediate)),
-            4 => SendOperation::Read(remote()),
+            4 => SendOperation::Read(remote(request)),
             5 => SendOperation::CompareSwap {
                 remote: word(),
                 compare: atomic.compare_add,

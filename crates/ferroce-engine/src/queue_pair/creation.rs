@@ -12,7 +12,8 @@ use super::session::{Session, State};
 use crate::completion_queue::round_up;
 use crate::lifetime::{Lifetime, Retained};
 use crate::{
-    BriefLock, CompletionQueue, Context, Platform, ProtectionDomain, SharedQueue, XrcDomain, write,
+    BriefLock, CompletionQueue, Context, Platform, Poller, ProtectionDomain, SharedQueue,
+    XrcDomain, write,
 };
 
 const WHAT: &str = "queue pair";
@@ -99,6 +100,7 @@ impl<P: Platform> Context<P> {
                 alternate: None,
                 scheduled: None,
                 invitation: (None, 0),
+                followed: Poller::ANY,
                 probe: Probe::for_new_queue_pair(engine),
             }),
             send_completions: send_completions.cloned(),

@@ -48,9 +48,35 @@ pub struct QueuePair<P: Platform> {
 pub struct SendBatch<'a, P: Platform>(Session<'a, P>);
 
 impl<P: Platform> SendBatch<'_, P> {
-    /// Queues a request.
+    /// Posts a request.
     #[inline(always)]
     pub fn post(&mut self, request: &SendRequest<'_, P>) -> Result<()> {
+        if self.post_predicted(request) { Ok(()) } else { self.queue(request) }
+    }
+
+    /// Sends a request at once, if it is of the usual kind and nothing is in its way.
+    #[inline(always)]
+    pub fn post_predicted(&mut self, request: &SendRequest<'_, P>) -> bool {
+        let qp = self.0.surroundings.qp;
+        let State { transport, link: Some(link), followed, probe: None, .. } = &mut *self.0.state
+        else {
+            return false;
+        };
+        let poller = qp.send_completions.as_ref().map_or(Poller::ANY, |queue| queue.poller());
+        if poller != *followed && link.follow(qp.poller()) {
+            *followed = poller;
+        }
+        transport.post_message(
+            &qp.engine.keys,
+            request,
+            #[inline(always)]
+            |message, payload| link.send_message(message, payload),
+        )
+    }
+
+    /// Queues a request.
+    #[inline(never)]
+    pub fn queue(&mut self, request: &SendRequest<'_, P>) -> Result<()> {
         let Session { state, surroundings, .. } = &mut self.0;
         state.transport.post_send(surroundings, request)
     }
@@ -188,7 +214,7 @@ impl<P: Platform> QueuePair<P> {
     /// Completes the requests that its local peer has carried out.
     #[inline(always)]
     pub(crate) fn settle(&self) {
-        self.session().settle_promptly();
+        self.session().settle(false);
     }
 
     pub(crate) fn with_link(&self, peer: u32, use_it: impl FnOnce(&mut P::Link)) {

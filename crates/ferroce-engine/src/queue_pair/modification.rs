@@ -32,7 +32,6 @@ impl<P: Platform> QueuePair<P> {
 
         let mut session = self.settled_session();
         ensure!(self.is_open(), EINVAL, "the queue pair was destroyed");
-        session.transmit();
         session.finish();
         let Session { state, surroundings } = &mut session;
         state.transport.modify(surroundings, new, mask)?;

@@ -13,14 +13,19 @@ use crate::{Arrival, DropCause, Flow, Identity, Inbox, Link, Origin, Parcel, Pla
 
 impl<P: Platform> QueuePair<P> {
     /// Handles the packets at the front of `inbox` that are for it, and answers them together.
+    /// Returns the queue pair that the next is for.
     #[inline(always)]
-    pub(crate) fn receive(&self, inbox: &mut impl Inbox<P::Memory>, staged: &mut Staged) {
+    pub(crate) fn receive(
+        &self,
+        inbox: &mut impl Inbox<P::Memory>,
+        staged: &mut Staged,
+    ) -> Option<u32> {
         let mut session = self.session();
         session.surroundings.staged = Some(staged);
         let stranger = inbox.stranger();
-        loop {
+        let next = loop {
             if stranger.is_some_and(|sender| self.refuse_impostor(&session, inbox, sender)) {
-                break;
+                break inbox.destination();
             }
             let Session { state, surroundings } = &mut session;
             let is_plain = state.probe.is_none()
@@ -37,15 +42,19 @@ impl<P: Platform> QueuePair<P> {
             } else {
                 self.receive_packet(&mut session, inbox);
             }
-            if inbox.destination() != Some(self.number) {
-                break;
+            match inbox.destination() {
+                Some(number) if number == self.number => {}
+                other => break other,
             }
-        }
+        };
         inbox.publish();
         // A request completes before the answer to it does.
         if session.state.link.as_ref().is_some_and(Link::is_unsettled) {
             session.settle_promptly();
         }
+        session.transmit();
+        session.complete_receives();
+        next
     }
 
     /// Drops the next packet if another user's process has sent it in a name that is not that user's.

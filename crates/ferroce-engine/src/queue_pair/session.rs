@@ -1,5 +1,6 @@
 //! One hold of a queue pair's lock. When it ends, whatever is due is sent and scheduled.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use ferroce_transport::{Discard, Environment, KeyTable, Path, Receive};
@@ -10,7 +11,7 @@ use super::QueuePair;
 use super::migration::Alternate;
 use super::probe::Probe;
 use crate::address::{Destination, Reach};
-use crate::{AddressHandle, BriefGuard, CompletionQueue, Invitation, Link, Platform};
+use crate::{AddressHandle, BriefGuard, CompletionQueue, Invitation, Link, Platform, Poller};
 
 pub(super) struct State<P: Platform> {
     pub(super) transport: ferroce_transport::QueuePair<P::Memory, Arc<AddressHandle<P>>>,
@@ -21,6 +22,8 @@ pub(super) struct State<P: Platform> {
     pub(super) scheduled: Option<Instant>,
     /// What lets its peer wake the program, and how often it was wanted on this link.
     pub(super) invitation: (Option<Arc<dyn Invitation>>, u8),
+    /// The thread that polled its send completions when the link was last told.
+    pub(super) followed: Poller,
     pub(super) probe: Option<Box<Probe>>,
 }
 
@@ -36,7 +39,8 @@ pub(super) struct Surroundings<'a, P: Platform> {
     pub(super) staged: Option<&'a mut Staged>,
     /// Completions that come last. The memory of a failed request must first be taken back from the
     /// link. Those of an XRC target, which has no one queue, wait here for their acknowledgement.
-    late: Option<Box<Late<P>>>,
+    /// [`Session::finish`] takes them.
+    late: ManuallyDrop<Option<Box<Late<P>>>>,
 }
 
 /// Completions of receives, each with whether it is solicited. They reach their queue after the
@@ -48,7 +52,8 @@ struct Late<P: Platform>(Vec<(Arc<CompletionQueue<P>>, Completion, bool)>);
 impl<P: Platform> QueuePair<P> {
     #[inline(always)]
     pub(super) fn session(&self) -> Session<'_, P> {
-        let surroundings = Surroundings { qp: self, now: None, staged: None, late: None };
+        let surroundings =
+            Surroundings { qp: self, now: None, staged: None, late: ManuallyDrop::new(None) };
         Session { state: self.state.lock(), surroundings }
     }
 
@@ -91,7 +96,7 @@ impl<P: Platform> Session<'_, P> {
         link.iter_mut()
             .filter(|_| self.state.probe.is_some())
             .for_each(Link::ask_for_acknowledgements);
-        self.state.link = link;
+        (self.state.link, self.state.followed) = (link, Poller::ANY);
     }
 
     /// Sends what is waiting.
@@ -158,9 +163,20 @@ impl<P: Platform> Session<'_, P> {
         }
     }
 
-    /// Does what few sessions end with.
+    #[inline(always)]
+    pub(super) fn complete_receives(&mut self) {
+        let qp = self.surroundings.qp;
+        if let Some(staged) = self.surroundings.staged.as_mut().filter(|it| !it.is_empty()) {
+            qp.receive_completions.iter().for_each(|queue| queue.push_receives(qp.number, staged));
+            staged.clear();
+        }
+    }
+
+    /// Sends and schedules whatever is due.
     #[inline(never)]
     pub(super) fn finish(&mut self) {
+        self.transmit();
+        self.complete_receives();
         while self.state.transport.is_stalled()
             && let Some(link) = self.state.link.as_ref().filter(|link| link.is_unsettled())
         {
@@ -191,16 +207,11 @@ impl<P: Platform> Session<'_, P> {
 impl<P: Platform> Drop for Session<'_, P> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.transmit();
-        let qp = self.surroundings.qp;
-        if let Some(staged) = self.surroundings.staged.as_mut().filter(|it| !it.is_empty()) {
-            qp.receive_completions.iter().for_each(|queue| queue.push_receives(qp.number, staged));
-            staged.clear();
-        }
-        let transport = &self.state.transport;
+        let State { transport, probe, .. } = &*self.state;
         if transport.state() != QpState::ReadyToSend
             || transport.has_output()
             || transport.deadline().is_some()
+            || probe.is_some()
             || self.surroundings.late.is_some()
         {
             self.finish();

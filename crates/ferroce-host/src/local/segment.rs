@@ -21,8 +21,8 @@ const SHAPE: Shape = Shape {
     most_copied: 16 << 10,
     // From here on, one copy by the kernel beats two through the ring.
     least_lent: 64 << 10,
-    // A pull holds the receiver's queue pair, so it is kept to some tens of microseconds.
-    most_lent: 256 << 10,
+    // A pull holds the receiver's queue pair, so it is kept to a fraction of a millisecond.
+    most_lent: 1 << 20,
 };
 
 /// A mapping of shared bytes. No reference into it is ever made, except to atomics.
@@ -91,6 +91,16 @@ impl Shared {
 }
 
 impl Words for Shared {
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn prefetch(&self, offset: usize) {
+        let line = self.base.as_ptr().wrapping_add(offset);
+        // SAFETY: a prefetch accesses nothing.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+
     #[inline(always)]
     fn ring_bytes(&self) -> usize {
         RING_BYTES

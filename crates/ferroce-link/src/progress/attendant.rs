@@ -10,6 +10,7 @@ use ferroce_types::Instant;
 use super::attendance::Activity;
 use super::calls::ROUNDS_IN_A_RING;
 use super::{arm, empty, visit, visit_wire};
+use crate::peer::Lane;
 use crate::ring::Wake;
 use crate::round::Caller;
 use crate::{Peer, Round, Socket, System};
@@ -137,6 +138,9 @@ impl<S: System> Attendant<S> {
             let now = system.now();
             if worked {
                 last_work = now;
+            } else if self.hot.iter().flat_map(|peer| peer.lanes()).any(Lane::is_being_pulled) {
+                // The peer has the work, and the scheduler tends to put both on one core.
+                std::thread::yield_now();
             }
             if now - last_work >= S::SPIN || system.shared().attendance.has_called() {
                 return false;

@@ -72,7 +72,7 @@ impl Scenario {
         flags.set(SendFlags::SOLICITED, self.random.chance(10));
         let sges = request.local.as_ref().map(Scattered::sges);
         let (front, back) = request.data.split_at(request.data.len() / 3);
-        let pieces = [front, back];
+        let pieces = if self.random.chance(50) { vec![front, back] } else { vec![&*request.data] };
         let qp_number = self.ends[peer].endpoint.as_ref().map_or(2, |peer| peer.qp.number());
         let (id, operation) = (self.ends[end].requests.len() as u64, request.operation);
         let outcome = self.endpoint(end).qp.post_send(&SendRequest {
@@ -81,7 +81,7 @@ impl Scenario {
             flags,
             data: sges
                 .as_ref()
-                .map_or(SendData::Inline(&pieces), |sges| SendData::Registered(sges)),
+                .map_or(SendData::Inline(&pieces[..]), |sges| SendData::Registered(sges)),
             target: self.ends[end].address.as_ref().map_or(Target::Peer, |address| {
                 Target::Datagram { address, qp_number, qkey: QKEY }
             }),

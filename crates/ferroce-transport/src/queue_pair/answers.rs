@@ -27,9 +27,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         end: Psn,
     ) {
         let requester = &mut self.requester;
-        let ahead = end.since(Psn::new(requester.acknowledged as u32));
-        let end = requester.acknowledged.saturating_add_signed(ahead.into());
-        requester.accepted = end.min(requester.highest);
+        let ahead = end.since(Psn::new(requester.acknowledged as u32)).max(0);
+        requester.accepted = (requester.acknowledged + ahead as u64).min(requester.highest);
         self.complete_accepted(environment);
         self.restart_timers(environment);
     }

@@ -83,8 +83,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         buffer: &mut [u8],
     ) -> Result<bool, Fault> {
         let work = &self.sends.works[self.requester.cursor];
-        let (SendOperation::Send(tag), Target::Datagram { address, qp_number, qkey }) =
-            (work.operation, &work.target)
+        let (SendOperation::Send(tag), Target::Datagram { qp_number, qkey, .. }, Some(address)) =
+            (work.operation, &work.target, self.sends.addresses.front())
         else {
             return Err(Fault::Local);
         };

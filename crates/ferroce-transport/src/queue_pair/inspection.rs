@@ -42,7 +42,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     /// The oldest unfinished SEND or WRITE that ends after `psn`.
     pub fn unfinished_after(&self, psn: u64) -> Option<Unfinished> {
         let works = &self.sends.works;
-        let mut later = works.range(works.partition_point(|work| work.end_psn <= psn)..);
+        let mut later =
+            (works.partition_point(|work| work.end_psn <= psn)..).map_while(|it| works.get(it));
         let work = later.find(|work| {
             matches!(work.operation, SendOperation::Send(_) | SendOperation::Write(..))
         })?;

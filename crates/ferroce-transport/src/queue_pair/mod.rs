@@ -71,7 +71,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     pub fn new(setup: Setup) -> Self {
         let QpCapacity { receive_requests, receive_sges, .. } = setup.capacity;
         Self {
-            setup,
+            setup: Setup { predicts: setup.predicts && setup.qp_type == QpType::Rc, ..setup },
             attributes: QpAttributes { capacity: setup.capacity, ..QpAttributes::default() },
             pkey: 0xffff,
             has_alternate: false,
@@ -188,10 +188,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         if self.responder.has_replies() {
             self.transmit_replies(environment, outlet);
         }
-        self.transmit_messages(environment.keys(), outlet);
-        if self.requester.cursor < self.sends.works.len() {
-            self.transmit_requests(environment, outlet);
-        }
+        self.transmit_requests(environment, outlet);
     }
 
     /// When [`handle_timer`](Self::handle_timer) is next due.

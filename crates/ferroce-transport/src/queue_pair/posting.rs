@@ -10,7 +10,6 @@ use crate::{Environment, Memory, SendData, SendOperation, SendRequest, Target};
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
     /// Queues a send request. In an error state it is flushed at once.
-    #[inline(always)]
     pub fn post_send(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
@@ -41,7 +40,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     }
 
     /// Queues a receive. In the error state it is flushed at once.
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
@@ -62,7 +61,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     }
 
     #[inline(always)]
-    fn push(&mut self, request: &SendRequest<'_, A>, length: u32) {
+    pub(super) fn push(&mut self, request: &SendRequest<'_, A>, length: u32) {
         let mut flags = request.flags;
         if self.setup.signal_all {
             flags |= SendFlags::SIGNALED;
@@ -84,11 +83,13 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let first_psn = self.requester.posted;
         self.requester.posted += u64::from(packets);
         let data = self.sends.store(request.data);
-        self.sends.works.push_back(Work {
+        let (target, address) = request.target.split();
+        address.into_iter().for_each(|address| self.sends.addresses.push_back(address.clone()));
+        self.sends.works.push(Work {
             id: request.id,
             operation: request.operation,
             flags,
-            target: request.target.cloned(),
+            target,
             length,
             first_psn,
             end_psn: self.requester.posted,

@@ -4,104 +4,103 @@
 //! general code would. Whatever it leaves, that code handles.
 
 use ferroce_types::{
-    Access, Completion, CompletionOpcode, MigrationState, Mtu, QpState, QpType, RemoteAddress,
-    SendFlags, Sge, Tag,
+    Access, Completion, CompletionOpcode, MigrationState, Mtu, QpState, RemoteAddress, SendFlags,
+    Sge, Tag,
 };
-use ferroce_wire::{Header, Operation, Psn, Service};
+use ferroce_wire::Psn;
 
 use super::QueuePair;
-use crate::send_queue::Stored;
-use crate::{Environment, KeyTable, Memory, Outlet, Payload, Piece, SendOperation};
+use crate::{
+    Environment, KeyTable, Memory, Payload, Piece, SendData, SendOperation, SendRequest, Target,
+};
 
 /// The header of an RC SEND or WRITE that is whole in one burst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Message {
+    /// The receiver's queue pair.
+    pub destination_qp: u32,
     /// The sender's queue pair.
     pub source_qp: u32,
     /// The sender's partition key.
     pub pkey: u16,
     /// The number of its first packet.
     pub psn: Psn,
-    /// The size of its packets, as [`Mtu::raw`] gives it.
-    pub mtu: u8,
+    /// The size of its packets.
+    pub mtu: Mtu,
     /// Where it goes, if it is a WRITE.
     pub remote: Option<RemoteAddress>,
     /// Its immediate data.
     pub immediate: Option<u32>,
     /// Whether it asks for a solicited event.
     pub solicited: bool,
+    /// Whether the sender wants an acknowledgement now.
+    pub ack_request: bool,
 }
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
     #[inline(always)]
     fn predicts(&self) -> bool {
-        self.setup.predicts
-            && self.setup.qp_type == QpType::Rc
-            && self.state() == QpState::ReadyToSend
+        self.setup.predicts && self.state() == QpState::ReadyToSend
     }
 
-    /// Sends requests from the cursor on, for as long as each is a [`Message`] in one piece.
+    /// Posts a request that `send` takes at once, as a [`Message`] in one piece. Returns false, with
+    /// nothing changed, if it is a case for [`post_send`](Self::post_send).
     #[inline(always)]
-    pub(super) fn transmit_messages(&mut self, table: &KeyTable<M>, outlet: &mut impl Outlet<M>) {
+    pub fn post_message(
+        &mut self,
+        table: &KeyTable<M>,
+        request: &SendRequest<'_, A>,
+        send: impl FnOnce(&Message, Piece<'_, M>) -> bool,
+    ) -> bool {
+        let (remote, immediate) = match (request.operation, request.target) {
+            (SendOperation::Send(Tag::None), Target::Peer) => (None, None),
+            (SendOperation::Send(Tag::Immediate(value)), Target::Peer) => (None, Some(value)),
+            (SendOperation::Write(remote, immediate), Target::Peer) => (Some(remote), immediate),
+            _ => return false,
+        };
         let requester = &self.requester;
-        let is_calm =
-            requester.fetches.is_empty() && requester.recovery.is_calm(requester.acknowledged);
-        if is_calm && self.predicts() {
-            while self.transmit_message(table, outlet).is_some() {}
-        }
-    }
-
-    #[inline(always)]
-    fn transmit_message(&mut self, table: &KeyTable<M>, outlet: &mut impl Outlet<M>) -> Option<()> {
-        let requester = &mut self.requester;
-        let work = self.sends.works.get(requester.cursor)?;
-        let (length, mtu) = (work.length, self.attributes.path_mtu);
-        let (operation, remote, remote_length, tag) = match work.operation {
-            SendOperation::Send(tag) => (Operation::Send, RemoteAddress::default(), 0, tag),
-            SendOperation::Write(remote, immediate) => {
-                (Operation::Write, remote, length, immediate.map_or(Tag::None, Tag::Immediate))
+        let is_usual = self.predicts()
+            && requester.cursor == self.sends.works.len()
+            && requester.slots_used < self.setup.capacity.send_requests
+            && requester.fetches.is_empty()
+            && requester.recovery.is_calm(requester.acknowledged)
+            && self.attributes.migration == MigrationState::Migrated;
+        let (payload, length) = match request.data {
+            _ if !is_usual => return false,
+            SendData::Registered(&[sge @ Sge { length, key, .. }]) => {
+                let found = self.keys.region(table, self.setup.domain, sge, Access::empty());
+                let Some((memory, offset)) = found else { return false };
+                (Piece::Memory { memory, offset, length, key }, length)
             }
-            _ => return None,
-        };
-        let is_fresh = work.first_psn == requester.highest && requester.next == requester.highest;
-        if !is_fresh || work.failure.is_some() || outlet.room(length) != Some(length) {
-            return None;
-        }
-        let payload = match work.data {
-            Stored::One(sge) => {
-                let (memory, offset) =
-                    self.keys.region(table, self.setup.domain, sge, Access::empty())?;
-                Piece::Memory { memory, offset, length, key: sge.key }
+            SendData::Inline(&[bytes])
+                if bytes.len() <= self.setup.capacity.inline_bytes as usize =>
+            {
+                (Piece::Bytes(bytes), bytes.len() as u32)
             }
-            Stored::Inline { start, .. } => match self.sends.inline(start, length) {
-                [whole, []] | [[], whole] => Piece::Bytes(whole),
-                _ => return None,
-            },
-            Stored::List { .. } => return None,
+            _ => return false,
         };
-        let header = Header {
-            service: Service::Rc,
-            operation,
-            first: true,
-            last: true,
-            solicited: work.flags.contains(SendFlags::SOLICITED)
-                && (operation == Operation::Send || tag != Tag::None),
-            ack_request: work.flags.contains(SendFlags::SIGNALED),
-            migrated: self.attributes.migration == MigrationState::Migrated,
-            pkey: self.pkey,
+        let message = Message {
             destination_qp: self.attributes.destination_qp,
             source_qp: self.setup.number,
-            psn: Psn::new(work.first_psn as u32),
-            tag,
+            pkey: self.pkey,
+            psn: Psn::new(requester.posted as u32),
+            mtu: self.attributes.path_mtu,
             remote,
-            remote_length,
-            ..Header::default()
+            immediate,
+            solicited: request.flags.contains(SendFlags::SOLICITED)
+                && (remote.is_none() || immediate.is_some()),
+            ack_request: request.flags.contains(SendFlags::SIGNALED) || self.setup.signal_all,
         };
-        outlet.transmit(&header, mtu, length, payload).ok()?;
+        if !send(&message, payload) {
+            return false;
+        }
+        self.push(request, length);
         self.traffic.sent_bytes += u64::from(length);
-        (requester.next, requester.highest) = (work.end_psn, work.end_psn);
+        let requester = &mut self.requester;
+        (requester.next, requester.highest) = (requester.posted, requester.posted);
         requester.cursor += 1;
-        Some(())
+        requester.slots_used += 1;
+        true
     }
 
     /// Carries out a message from the connected peer, and leaves it to the caller to acknowledge.
@@ -113,12 +112,12 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         message: &Message,
         payload: &impl Payload<M>,
     ) -> bool {
-        let (responder, mtu): (_, Mtu) = (&self.responder, self.attributes.path_mtu);
+        let (responder, mtu) = (&self.responder, self.attributes.path_mtu);
         let is_expected = self.predicts()
             && message.psn == responder.expected
             && message.source_qp == self.attributes.destination_qp
             && message.pkey == self.pkey | 0x8000
-            && message.mtu == mtu.raw()
+            && message.mtu == mtu
             && responder.message.is_none()
             && responder.beyond_gap.is_none();
         let consumes_receive = message.remote.is_none() || message.immediate.is_some();

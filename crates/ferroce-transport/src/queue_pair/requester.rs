@@ -75,7 +75,6 @@ impl Requester {
 }
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
-    #[inline(never)]
     pub(super) fn transmit_requests(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
