@@ -108,6 +108,9 @@ impl<P: Platform> QueuePair<P> {
         } else {
             inbox.advance();
         }
+        if session.state.transport.has_gap() {
+            session.dismiss_invitation();
+        }
         // A READ takes its data before a later request can change it, if the link has room.
         if operation == Operation::ReadRequest {
             session.transmit();

@@ -87,16 +87,21 @@ impl<P: Platform> Session<'_, P> {
     }
 
     pub(super) fn replace_link(&mut self, mut link: Option<P::Link>) {
-        let queue = self.surroundings.qp.receive_completions.as_ref();
-        if let (Some(queue), (Some(invitation), _)) =
-            (queue, std::mem::take(&mut self.state.invitation))
-        {
-            queue.dismiss(&invitation);
-        }
+        self.dismiss_invitation();
+        self.state.invitation = (None, 0);
         link.iter_mut()
             .filter(|_| self.state.probe.is_some())
             .for_each(Link::ask_for_acknowledgements);
         (self.state.link, self.state.followed) = (link, Poller::ANY);
+    }
+
+    /// For when the peer's next message may complete nothing. If it has rung already, the queue fires.
+    pub(super) fn dismiss_invitation(&mut self) {
+        self.complete_receives();
+        let queue = &self.surroundings.qp.receive_completions;
+        if let (Some(queue), (Some(invitation), _)) = (queue, &self.state.invitation) {
+            queue.dismiss(invitation);
+        }
     }
 
     /// Sends what is waiting.

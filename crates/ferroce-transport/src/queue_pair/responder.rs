@@ -70,12 +70,17 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     /// Whether the peer's next message is sure to complete a receive, well or badly.
     #[inline]
     pub fn is_sure_to_receive(&self) -> bool {
-        let Responder { heard_from_peer, beyond_gap, .. } = self.responder;
         self.state() == QpState::ReadyToSend
             && self.setup.qp_type == QpType::Rc
-            && heard_from_peer
-            && beyond_gap.is_none()
+            && self.responder.heard_from_peer
+            && !self.has_gap()
             && self.receives.waiting() > 0
+    }
+
+    /// Whether it ignores requests until one that it has missed comes again.
+    #[inline]
+    pub fn has_gap(&self) -> bool {
+        self.responder.beyond_gap.is_some()
     }
 
     #[inline]
