@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ferroce_subnet::Subnet;
 use ferroce_types::cm::PortSpace;
-use ferroce_types::{Instant, Port, Result, Route};
+use ferroce_types::{Flow, Instant, Port, Result, Route};
 
 use crate::Recipient;
 
@@ -62,7 +62,7 @@ pub trait Environment {
     /// wait for its answer.
     fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16>;
     /// Takes a MAD that must not be delivered, as its local recipient has ended, for the capture.
-    fn record(&mut self, mad: &[u8; 256], envelope: &Envelope);
+    fn record(&mut self, mad: &[u8; 256], flow: &Flow);
     /// Fails if the MAD just sent was lost because this process lacks descriptors or memory.
     fn check_sent(&mut self) -> Result<()> {
         Ok(())
@@ -137,28 +137,11 @@ impl Binding {
     }
 }
 
-/// The IP-level facts of a MAD's packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Envelope {
-    /// The sender's address.
-    pub source: IpAddr,
-    /// The receiver's address.
-    pub destination: IpAddr,
-    /// The interface that it leaves or arrives through.
-    pub interface: u32,
-    /// The 20-bit flow label.
-    pub flow_label: u32,
-    /// The time to live.
-    pub hop_limit: u8,
-    /// The type of service.
-    pub traffic_class: u8,
-}
-
 /// A connection's other end, on another host.
 #[derive(Clone, Copy, Debug)]
 pub struct RemotePeer {
     /// The addresses of a MAD to it.
-    pub envelope: Envelope,
+    pub flow: Flow,
     /// The block in its communication ID, if it is ferroce.
     pub block: u16,
     /// The Q_Key of its REQ or REP. Linux gives 0.
@@ -171,7 +154,7 @@ pub struct Outgoing<'a> {
     /// Its bytes.
     pub mad: &'a [u8; 256],
     /// Its addresses.
-    pub envelope: Envelope,
+    pub flow: Flow,
     /// Whether the destination is this host.
     pub local: bool,
     /// Whom it is for on that host. Never [`Recipient::HolderOfRequest`].
@@ -184,7 +167,7 @@ pub struct Incoming<'a> {
     /// Its bytes, unchecked.
     pub mad: &'a [u8],
     /// Its addresses.
-    pub envelope: Envelope,
+    pub flow: Flow,
     /// Whether it was first sent by a process of this host.
     pub local: bool,
 }

@@ -23,9 +23,8 @@ mod recipient;
 mod sa;
 
 pub use driving::Driving;
-pub use environment::{
-    Binding, BindingMode, Device, Envelope, Environment, Incoming, Outgoing, RemotePeer,
-};
+pub use environment::{Binding, BindingMode, Device, Environment, Incoming, Outgoing, RemotePeer};
 pub use event::{Event, EventDetail};
+use ferroce_types::Flow;
 pub use rdma::{Addresses, Id, IdOption, IdStatus, Manager, Membership, Offer};
 pub use recipient::{Recipient, recipient};

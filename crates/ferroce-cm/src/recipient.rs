@@ -64,7 +64,7 @@ impl Recipient {
                 Self::HolderOfRequest { sender: reject.local_id }
             }
             Message::Reject(reject) => Self::Communication(reject.remote_id),
-            Message::Receipt(receipt) => Self::Communication(receipt.remote_id),
+            Message::MessageReceipt(receipt) => Self::Communication(receipt.remote_id),
             Message::Reply(reply) => Self::Communication(reply.remote_id),
             Message::ReadyToUse(ready) => Self::Communication(ready.remote_id),
             Message::DisconnectRequest(request) => Self::Communication(request.remote_id),

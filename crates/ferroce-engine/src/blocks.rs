@@ -47,7 +47,7 @@ pub(crate) fn block_of(qp_number: u32) -> u16 {
 }
 
 /// A block's first number is no queue pair's. It is where other hosts ask if its owner lives.
-pub(crate) fn probe_number(block: u16) -> u32 {
+pub(crate) fn process_qp_number(block: u16) -> u32 {
     u32::from(block) << BLOCK_BITS
 }
 
@@ -108,7 +108,7 @@ impl<P: Platform> Engine<P> {
         for step in 0..USABLE_BLOCKS {
             let block = 1 + ((start + step) % USABLE_BLOCKS) as u16;
             if let Some(claim) = self.platform().claim(&name_of(block))? {
-                let first = probe_number(block);
+                let first = process_qp_number(block);
                 own.free.extend(first + 1..first + (1 << BLOCK_BITS));
                 own.claims.push((block, claim));
                 self.blocks.first.get_or_init(|| block);

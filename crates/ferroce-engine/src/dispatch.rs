@@ -6,7 +6,7 @@ use ferroce_transport::Payload;
 use ferroce_types::Mtu;
 use ferroce_wire::{MANAGEMENT_QKEY, MANAGEMENT_QP, MULTICAST_QP, Service};
 
-use crate::blocks::{block_of, probe_number};
+use crate::blocks::{block_of, process_qp_number};
 use crate::queue_pair::Staged;
 use crate::{Arrival, DropCause, Engine, Inbox, Link, Origin, Parcel, Platform, Poller, QueuePair};
 
@@ -144,7 +144,7 @@ impl<P: Platform> Engine<P> {
                 self.deliver_to_group(&parcel);
                 return None;
             }
-            number if is_datagram && number == probe_number(block_of(number)) => {
+            number if is_datagram && number == process_qp_number(block_of(number)) => {
                 self.handle_enquiry(&parcel);
                 return None;
             }

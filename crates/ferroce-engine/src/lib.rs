@@ -50,13 +50,14 @@ pub use events::{AsyncEvent, EventSource, Unacknowledged};
 pub use ferroce_transport::{
     Binding, BriefGuard, BriefLock, Flush, SendData, SendOperation, Target, WindowKind,
 };
+pub use ferroce_types::Flow;
 use ferroce_types::sync::{lock, read, write};
 pub use instruments::{ConnectionStatus, Faults, Injection, QueuePairStatus, Recorder};
 pub use inventory::Resource;
 pub use memory::{MemoryRegion, MemoryWindow};
 pub use offer::Offer;
 pub use platform::{
-    Arrival, Flow, Identity, Inbox, Invitation, Link, Origin, Parcel, Platform, Poller, PortPolicy,
+    Arrival, Identity, Inbox, Invitation, Link, Origin, Parcel, Platform, Poller, PortPolicy,
     Readiness, Signal,
 };
 pub use queue_pair::{QueuePair, QueuePairSetup, ReceiveBatch, SendBatch, SendRequest};

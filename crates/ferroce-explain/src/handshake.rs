@@ -58,7 +58,7 @@ impl Handshake {
         let private = |data| if is_whole { words::private(data) } else { String::new() };
         let message = &management.mad.message;
         // A client may ask again after a refusal, and find a listener by then.
-        if matches!(message, Message::Reply(_) | Message::Receipt(_))
+        if matches!(message, Message::Reply(_) | Message::MessageReceipt(_))
             && self.conclusion == Some(format!("rejected: {}", self.nobody_listens()))
         {
             (self.stage, self.conclusion, self.was_early) = (Stage::Requested, None, true);
@@ -91,13 +91,13 @@ impl Handshake {
                 );
                 (Stage::Requested, service + &data)
             }
-            Message::Receipt(_) => {
+            Message::MessageReceipt(_) => {
                 self.asked_for_time = true;
                 (self.stage, "asks for more time".to_owned())
             }
             Message::Reply(reply) => {
                 // An XRC target has its number in the other field.
-                let qp = if reply.qp_number == 0 { reply.local_context } else { reply.qp_number };
+                let qp = if reply.qp_number == 0 { reply.local_eecn } else { reply.qp_number };
                 ends[from as usize].qp = Some(qp).filter(|qp| *qp != 0);
                 (Stage::Accepted, format!("accepts{}", private(&reply.private_data)))
             }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use ferroce_types::limits;
-use ferroce_wire::icrc::Envelope;
+use ferroce_wire::icrc::PseudoHeader;
 use ferroce_wire::mad::{self, CmMad, MadError, MadHeader};
 use ferroce_wire::packet::{self, BASE_HEADER_LENGTH, ICRC_LENGTH, MAX_LENGTH, MAX_PAYLOAD};
 use ferroce_wire::{Header, MANAGEMENT_QP, Operation, Service};
@@ -220,7 +220,8 @@ fn segment_size(datagram: &Datagram<'_>) -> Option<usize> {
     let largest = bytes.len().checked_sub(5)?.min(datagram.length.checked_sub(SHORTEST)?);
     let starts_header =
         |at: usize| bytes[at + 1] & 0x0f == 0 && bytes[at + 2..at + 5] == bytes[2..5];
-    let fits = |size| Envelope::new(source, destination, size).check(0, &bytes[..size]).is_some();
+    let fits =
+        |size| PseudoHeader::new(source, destination, size).check(0, &bytes[..size]).is_some();
     let header = packet::parse_headers(bytes).ok()?;
     let overhead = packet::length(&header, 0);
     // The packets of a long message but its last have a full MTU.

@@ -184,7 +184,7 @@ impl Table {
                 let known = self.receiver(packet, Name::Lookup(it.request_id));
                 known.unwrap_or_else(|| self.open(packet, Side::Right))
             }
-            Message::Receipt(it) => {
+            Message::MessageReceipt(it) => {
                 self.place_by_ids(packet, [it.local_id, it.remote_id], None, Side::Right)
             }
             Message::Reject(it) => {

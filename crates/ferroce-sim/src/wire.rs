@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ferroce_engine::{Arrival, Flow, Inbox, Origin};
-use ferroce_wire::icrc::Envelope;
+use ferroce_wire::icrc::PseudoHeader;
 use ferroce_wire::{Header, Service, packet};
 
 use crate::Buffer;
@@ -60,21 +60,21 @@ pub struct Datagram {
 impl Datagram {
     /// Puts the right ICRC on `bytes`.
     pub fn seal(flow: Flow, mut bytes: Vec<u8>) -> Self {
-        envelope(&flow, bytes.len()).seal(0, &mut bytes);
+        pseudo_header(&flow, bytes.len()).seal(0, &mut bytes);
         Self { flow, bytes }
     }
 
     /// The packet, unless it is malformed or damaged.
     pub fn open(&self) -> WireInbox<'_> {
         let is_whole =
-            |_: &_| envelope(&self.flow, self.bytes.len()).check(0, &self.bytes).is_some();
+            |_: &_| pseudo_header(&self.flow, self.bytes.len()).check(0, &self.bytes).is_some();
         WireInbox { flow: &self.flow, packet: packet::parse(&self.bytes).ok().filter(is_whole) }
     }
 }
 
-fn envelope(flow: &Flow, length: usize) -> Envelope {
+fn pseudo_header(flow: &Flow, length: usize) -> PseudoHeader {
     let source = (flow.source, SOURCE_PORT).into();
-    Envelope::new(source, (flow.destination, packet::UDP_PORT).into(), length)
+    PseudoHeader::new(source, (flow.destination, packet::UDP_PORT).into(), length)
 }
 
 impl World {

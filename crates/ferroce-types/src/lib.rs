@@ -20,7 +20,7 @@ pub use address::{AddressVector, Gid, GlobalRoute};
 pub use completion::{AsyncEventKind, Completion, CompletionOpcode, CompletionStatus, Tag};
 pub use device::{GidEntry, LinkLayer, Mtu, Port, PortState};
 pub use error::{Errno, Error, Result};
-pub use network::{Interface, InterfaceRole, Route, is_routable};
+pub use network::{Flow, Interface, InterfaceRole, Route, is_routable};
 pub use queue_pair::{MigrationState, QpAttributes, QpCapacity, QpMask, QpState, QpType};
 pub use time::Instant;
 pub use work::{Access, RemoteAddress, SendFlags, Sge};

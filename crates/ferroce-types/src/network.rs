@@ -76,3 +76,37 @@ pub struct Route {
     /// Whether the destination is this host.
     pub local: bool,
 }
+
+/// The IP-level facts of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Flow {
+    /// The sender's address.
+    pub source: IpAddr,
+    /// The receiver's address, or a group's.
+    pub destination: IpAddr,
+    /// The interface that it leaves or arrives through.
+    pub interface: u32,
+    /// The 20-bit flow label.
+    pub flow_label: u32,
+    /// The time to live.
+    pub hop_limit: u8,
+    /// The type of service.
+    pub traffic_class: u8,
+}
+
+impl Flow {
+    /// The bits of the traffic class for explicit congestion notification. Both set is the mark.
+    pub const ECN: u8 = 0b11;
+    /// ECT(0): a switch may mark the packet rather than drop it.
+    pub const ECN_CAPABLE: u8 = 0b10;
+
+    /// The flow of an answer.
+    pub fn reversed(&self) -> Self {
+        Self { source: self.destination, destination: self.source, ..*self }
+    }
+
+    /// The flow with these ECN bits, whatever the program or the peer asked for.
+    pub fn with_ecn(&self, bits: u8) -> Self {
+        Self { traffic_class: self.traffic_class & !Self::ECN | bits, ..*self }
+    }
+}

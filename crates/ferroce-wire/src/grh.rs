@@ -111,11 +111,6 @@ pub const fn source_port(flow_label: u32) -> u16 {
     FIRST_SOURCE_PORT | (label & 0x3fff ^ label >> 14) as u16
 }
 
-/// The smallest flow label that has this UDP source port, or its low 14 bits.
-pub const fn flow_label_of_source_port(port: u16) -> u32 {
-    (port & !FIRST_SOURCE_PORT) as u32
-}
-
 /// The flow label that Linux derives for two queue pairs whose path has none:
 /// `rdma_calc_flow_label`.
 pub const fn flow_label_of_queue_pairs(local: u32, remote: u32) -> u32 {

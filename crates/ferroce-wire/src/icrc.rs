@@ -42,13 +42,13 @@ static REWIND: [u32; MAX_LENGTH / 4 + 1] = {
 
 /// The IP and UDP headers of packets that have the same addresses and length, already summed.
 #[derive(Clone, Copy, Debug)]
-pub struct Envelope {
+pub struct PseudoHeader {
     sum: u32,
     length: usize,
     has_id: bool,
 }
 
-impl Envelope {
+impl PseudoHeader {
     /// For packets of `length` bytes, ICRC included, with no IP options and "don't fragment" set.
     pub fn new(source: SocketAddr, destination: SocketAddr, length: usize) -> Self {
         let udp_length = (length + grh::UDP_HEADER_LENGTH) as u16;

@@ -72,7 +72,7 @@ fn refusals_and_receipts_read_as_linux_meant_them() {
     let Message::Reject(reject) = message("rej-consumer", 1) else { panic!() };
     assert_eq!((reject.reason, reject.subject), (RejectReason::CONSUMER, Subject::REQUEST));
     assert!(reject.private_data.starts_with(b"go away\0"));
-    let Message::Receipt(receipt) = message("mra-slow-accept", 2) else { panic!() };
+    let Message::MessageReceipt(receipt) = message("mra-slow-accept", 2) else { panic!() };
     assert_eq!((receipt.subject, receipt.service_timeout), (Subject::REQUEST, 24));
     let Message::SidrReply(reply) = message("sidr-udaddy", 1) else { panic!() };
     assert_eq!(

@@ -5,13 +5,13 @@ mod support;
 use std::net::SocketAddr;
 
 use ferroce_types::{RemoteAddress, Tag};
-use ferroce_wire::icrc::{Envelope, Senders};
+use ferroce_wire::icrc::{PseudoHeader, Senders};
 use ferroce_wire::packet::{self, Malformed};
 use ferroce_wire::{Acknowledgement, Header, Nak, Operation, Psn, Service, grh};
 use support::{Captured, Noise, capture, capture_names};
 
-fn envelope(captured: &Captured) -> Envelope {
-    Envelope::new(captured.source, captured.destination, captured.bytes.len())
+fn pseudo_header(captured: &Captured) -> PseudoHeader {
+    PseudoHeader::new(captured.source, captured.destination, captured.bytes.len())
 }
 
 fn headers(name: &str) -> Vec<Header> {
@@ -27,7 +27,7 @@ fn every_captured_packet_is_emitted_again_byte_for_byte() {
         for (index, captured) in packets.iter().enumerate() {
             let (header, payload) = packet::parse(&captured.bytes).unwrap();
             let mut emitted = packet::emit(&header, payload);
-            envelope(captured).seal(captured.id, &mut emitted);
+            pseudo_header(captured).seal(captured.id, &mut emitted);
             assert_eq!(emitted, captured.bytes, "{name}, packet {index}");
         }
     }
@@ -36,8 +36,8 @@ fn every_captured_packet_is_emitted_again_byte_for_byte() {
 #[test]
 fn the_id_of_every_captured_packet_is_recovered() {
     for captured in capture_names().iter().flat_map(|name| capture(name)) {
-        assert_eq!(envelope(&captured).check(0, &captured.bytes), Some(captured.id));
-        assert_eq!(envelope(&captured).check(captured.id, &captured.bytes), Some(captured.id));
+        assert_eq!(pseudo_header(&captured).check(0, &captured.bytes), Some(captured.id));
+        assert_eq!(pseudo_header(&captured).check(captured.id, &captured.bytes), Some(captured.id));
     }
 }
 
@@ -47,9 +47,10 @@ fn the_id_is_recovered_at_every_length() {
     let address: SocketAddr = "192.0.2.1:4791".parse().unwrap();
     let mut bytes = noise.bytes(packet::MAX_LENGTH);
     for length in (16..=packet::MAX_LENGTH).step_by(4) {
-        let (envelope, id) = (Envelope::new(address, address, length), noise.word() as u16);
-        envelope.seal(id, &mut bytes[..length]);
-        assert_eq!(envelope.check(noise.word() as u16, &bytes[..length]), Some(id));
+        let (pseudo_header, id) =
+            (PseudoHeader::new(address, address, length), noise.word() as u16);
+        pseudo_header.seal(id, &mut bytes[..length]);
+        assert_eq!(pseudo_header.check(noise.word() as u16, &bytes[..length]), Some(id));
     }
 }
 
@@ -60,7 +61,7 @@ fn a_flipped_bit_is_caught_unless_it_is_a_congestion_bit() {
         for bit in 0..captured.bytes.len() * 8 {
             let mut damaged = captured.bytes.clone();
             damaged[bit / 8] ^= 1 << (bit % 8);
-            let passes = envelope(captured).check(captured.id, &damaged).is_some();
+            let passes = pseudo_header(captured).check(captured.id, &damaged).is_some();
             assert_eq!(passes, bit / 8 == 4, "{name}, bit {bit}");
         }
     }
@@ -173,7 +174,7 @@ fn noise_is_refused_or_survives_a_round_trip() {
         if length > 1 && noise.below(8) != 0 {
             bytes[1] &= 0xf0;
         }
-        Envelope::new(address, address, length).check(0, &bytes);
+        PseudoHeader::new(address, address, length).check(0, &bytes);
         let Ok((header, payload)) = packet::parse(&bytes) else { continue };
         let emitted = packet::emit(&header, payload);
         assert_eq!(packet::parse(&emitted), Ok((header, payload)));
@@ -220,7 +221,6 @@ fn route_headers_are_the_ip_headers_that_linux_sent() {
 #[test]
 fn source_ports_follow_flow_labels() {
     assert_eq!(grh::source_port(0xf_ffff), 0xffc0);
-    assert_eq!(grh::source_port(grh::flow_label_of_source_port(0xc123)), 0xc123);
     assert_eq!(grh::flow_label_of_queue_pairs(0x10_0000, 0x11), 0x11);
 }
 

@@ -59,7 +59,7 @@ impl Connection {
             attributes.responder_resources = queue_pair.responder_resources;
             mask |= QpMask::MAX_DEST_RD_ATOMIC | QpMask::MIN_RNR_TIMER;
         }
-        if let Some(alternate) = queue_pair.alternate.as_ref().map(|course| course.qp_path) {
+        if let Some(alternate) = queue_pair.alternate.as_ref().map(|resolved| resolved.qp_path) {
             attributes.alternate_path = alternate.address;
             attributes.alternate_pkey_index = alternate.pkey_index;
             attributes.alternate_port = alternate.address.port;

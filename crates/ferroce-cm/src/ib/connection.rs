@@ -11,7 +11,7 @@ use ferroce_wire::mad::{CmMad, Message};
 use super::timing::{MAX_RETRIES, RESPONSE_TIMEOUT, duration};
 use super::transmit;
 use crate::rdma::ip_of;
-use crate::{Envelope, Environment, Id, Incoming, Recipient};
+use crate::{Environment, Flow, Id, Incoming, Recipient};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -23,8 +23,8 @@ pub(super) enum State {
     DisconnectSent,
     DisconnectReceived,
     Timewait,
-    LookupSent,
-    LookupReceived,
+    SidrRequestSent,
+    SidrRequestReceived,
     Closed,
 }
 
@@ -32,8 +32,8 @@ impl State {
     /// Completes "the connection ...".
     pub(super) fn describe(self) -> &'static str {
         match self {
-            Self::RequestSent | Self::LookupSent => "waits for the answer to its request",
-            Self::RequestReceived | Self::LookupReceived => "has not been accepted",
+            Self::RequestSent | Self::SidrRequestSent => "waits for the answer to its request",
+            Self::RequestReceived | Self::SidrRequestReceived => "has not been accepted",
             Self::ReplySent => "has been accepted, and waits for the peer",
             Self::ReplyReceived => "has the peer's response, and is not established",
             Self::Established => "is established",
@@ -45,35 +45,31 @@ impl State {
 
 /// How MADs get to a peer.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Way {
-    pub(crate) envelope: Envelope,
+pub(crate) struct MadPath {
+    pub(crate) flow: Flow,
     /// Whether the peer is on this host.
     pub(crate) local: bool,
 }
 
-impl Way {
+impl MadPath {
     pub(super) fn back(incoming: &Incoming<'_>) -> Self {
-        let Envelope { source, destination, .. } = incoming.envelope;
+        let Flow { source, destination, .. } = incoming.flow;
         // What is left of the sender's hop limit says nothing about the way back.
-        let envelope = Envelope {
-            source: destination,
-            destination: source,
-            hop_limit: u8::MAX,
-            ..incoming.envelope
-        };
-        Self { envelope, local: incoming.local }
+        let flow =
+            Flow { source: destination, destination: source, hop_limit: u8::MAX, ..incoming.flow };
+        Self { flow, local: incoming.local }
     }
 }
 
 /// A path, with what MADs and a queue pair need to follow it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Course {
+pub(crate) struct ResolvedPath {
     pub(crate) record: PathRecord,
-    pub(crate) way: Way,
+    pub(crate) mad_path: MadPath,
     pub(crate) qp_path: QpPath,
 }
 
-impl Course {
+impl ResolvedPath {
     pub(crate) fn new(
         environment: &dyn Environment,
         port: &Port,
@@ -84,7 +80,7 @@ impl Course {
         // An InfiniBand path counts its own routers, not those of the IP network under it.
         const HOPS_UNDER_INFINIBAND: u8 = 64;
         let ethernet = port.link_layer == LinkLayer::Ethernet;
-        let envelope = Envelope {
+        let flow = Flow {
             source: ip_of(environment, record.source)?,
             destination: ip_of(environment, record.destination)?,
             interface,
@@ -92,7 +88,7 @@ impl Course {
             hop_limit: if ethernet { record.hop_limit } else { HOPS_UNDER_INFINIBAND },
             traffic_class: record.traffic_class,
         };
-        Ok(Self { record, way: Way { envelope, local }, qp_path: QpPath::on(port, &record)? })
+        Ok(Self { record, mad_path: MadPath { flow, local }, qp_path: QpPath::on(port, &record)? })
     }
 }
 
@@ -152,7 +148,7 @@ pub(super) struct QueuePair {
     pub(super) rnr_retry_count: u8,
     pub(super) mtu: Mtu,
     pub(super) primary: QpPath,
-    pub(super) alternate: Option<Box<Course>>,
+    pub(super) alternate: Option<Box<ResolvedPath>>,
 }
 
 /// A message that is sent again until it is answered.
@@ -185,7 +181,7 @@ pub(super) struct Connection {
     pub(super) peer_left_early: bool,
     /// The Q_Key of the peer's REQ or REP.
     pub(super) peer_mark: u32,
-    pub(super) way: Way,
+    pub(super) mad_path: MadPath,
     /// The service that was asked for, while messages can name the peer in no other way.
     pub(super) service: Recipient,
     pub(super) service_id: u64,
@@ -200,7 +196,13 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(owner: Id, local_id: u32, state: State, qp_type: QpType, way: Way) -> Self {
+    pub(super) fn new(
+        owner: Id,
+        local_id: u32,
+        state: State,
+        qp_type: QpType,
+        mad_path: MadPath,
+    ) -> Self {
         Self {
             owner,
             state,
@@ -213,7 +215,7 @@ impl Connection {
             peer_gone: false,
             peer_left_early: false,
             peer_mark: 0,
-            way,
+            mad_path,
             service: Recipient::Anyone,
             service_id: 0,
             vendor_id: 0,
@@ -235,14 +237,14 @@ impl Connection {
     pub(super) fn send_mad(&self, environment: &mut dyn Environment, mad: &CmMad) -> Option<u16> {
         if self.peer_gone {
             if self.peer_left_early {
-                environment.record(&mad.emit(), &self.way.envelope);
+                environment.record(&mad.emit(), &self.mad_path.flow);
             }
             return None;
         }
         let recipient = match self.state {
-            State::RequestSent | State::LookupSent => self.service,
+            State::RequestSent | State::SidrRequestSent => self.service,
             _ => Recipient::Communication(self.remote_id),
         };
-        transmit(environment, mad, self.way.envelope, self.way.local, recipient)
+        transmit(environment, mad, self.mad_path.flow, self.mad_path.local, recipient)
     }
 }

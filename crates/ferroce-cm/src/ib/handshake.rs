@@ -36,7 +36,7 @@ impl Connections {
         };
         reply.set_vendor_id(connection.vendor_id);
         if connection.qp_type == QpType::XrcReceive {
-            reply.local_context = local_qp;
+            reply.local_eecn = local_qp;
             reply.shared_receive_queue = true;
         } else {
             reply.qp_number = local_qp;
@@ -66,7 +66,7 @@ impl Connections {
         };
         connection.expect(State::RequestSent)?;
         let xrc = connection.qp_type == QpType::XrcSend;
-        let remote_qp = if xrc { reply.local_context } else { reply.qp_number };
+        let remote_qp = if xrc { reply.local_eecn } else { reply.qp_number };
         self.lose_predecessor(environment, reply.guid, (reply.local_id, remote_qp), reply.qkey);
         if self.by_remote_id.contains_key(&(reply.guid, reply.local_id)) {
             bail!(EPROTO, "another connection has peer {:#x}", reply.local_id);
@@ -114,7 +114,7 @@ impl Connections {
     ) -> Result<()> {
         let connection = self.find(reply.remote_id, reply.local_id)?;
         if connection.state == State::ReplyReceived {
-            self.send_receipt(environment, reply.remote_id, Subject::REPLY);
+            self.send_mra(environment, reply.remote_id, Subject::REPLY);
         } else {
             connection.expect(State::Established)?;
             connection.send_ready(environment);
@@ -160,8 +160,8 @@ impl Connections {
             AsyncEventKind::PathMigrated => {
                 connection.expect(State::Established)?;
                 if let Some(alternate) = connection.queue_pair.alternate.take() {
-                    (connection.queue_pair.primary, connection.way) =
-                        (alternate.qp_path, alternate.way);
+                    (connection.queue_pair.primary, connection.mad_path) =
+                        (alternate.qp_path, alternate.mad_path);
                 }
                 Ok(())
             }
@@ -190,7 +190,7 @@ impl Connection {
 
     /// Leaves the connection waiting: its REQ is sent again, and counts as new.
     fn refuse_stale_reply(&self, environment: &mut dyn Environment, remote_id: u32) {
-        let peer = self.way.envelope.destination;
+        let peer = self.mad_path.flow.destination;
         tracing::warn!("refusing a reply from {peer}: its queue pair is still connected");
         let reject = Reject {
             local_id: self.local_id,
@@ -201,6 +201,6 @@ impl Connection {
         };
         let mad = CmMad { transaction: self.transaction, modifier: 0, message: reject.into() };
         let recipient = Recipient::Communication(remote_id);
-        transmit(environment, &mad, self.way.envelope, self.way.local, recipient);
+        transmit(environment, &mad, self.mad_path.flow, self.mad_path.local, recipient);
     }
 }

@@ -15,18 +15,18 @@ mod timing;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::IpAddr;
 
-use connection::Way;
+use connection::MadPath;
 use connection::{Connection, State};
-pub(crate) use connection::{Course, QpPath};
+pub(crate) use connection::{QpPath, ResolvedPath};
 use ferroce_types::cm::{ConnectionParameters, Ece};
 use ferroce_types::{Instant, Result, bail, ensure, error};
 use ferroce_wire::mad::{CmMad, Message, RejectReason, SidrReply};
 use pacing::Pacer;
 pub(crate) use request::{Proposal, path_of, refuse, request_parameters};
 use rustc_hash::FxHashMap;
-pub(crate) use sidr::refuse_lookup;
+pub(crate) use sidr::refuse_sidr_request;
 
-use crate::{Envelope, Environment, Id, Incoming, Outgoing, Recipient};
+use crate::{Environment, Flow, Id, Incoming, Outgoing, Recipient};
 
 /// The random bits of a communication ID, below its process's block.
 const RANDOM_BITS: u32 = 20;
@@ -57,7 +57,7 @@ pub(crate) enum Notice {
         cause: String,
     },
     TimewaitOver,
-    LookupAnswered(Box<SidrReply>),
+    SidrReplied(Box<SidrReply>),
 }
 
 /// One process's connections and service lookups, by local communication ID.
@@ -73,7 +73,7 @@ pub(crate) struct Connections {
     /// Connections with processes of this host, each after its peer's block.
     by_peer_block: BTreeSet<(u16, u32)>,
     /// Lookups not answered yet, by their sender's address and request ID.
-    open_lookups: BTreeSet<(IpAddr, u32)>,
+    open_sidr_requests: BTreeSet<(IpAddr, u32)>,
     /// At most one for each connection.
     deadlines: BTreeSet<(Instant, u32)>,
     pacer: Pacer,
@@ -98,11 +98,11 @@ impl Connections {
                 | Message::SidrReply(_)
         );
         if is_answer && !incoming.local {
-            self.pacer.settle(incoming.envelope.source);
+            self.pacer.settle(incoming.flow.source);
             self.send_waiting(environment);
         }
         match &mad.message {
-            Message::Receipt(receipt) => self.handle_receipt(environment, receipt),
+            Message::MessageReceipt(receipt) => self.handle_mra(environment, receipt),
             Message::Reject(reject) => self.handle_reject(environment, reject),
             Message::Reply(reply) => self.handle_reply(environment, reply, mad.modifier),
             Message::ReadyToUse(ready) => self.handle_ready(ready),
@@ -110,7 +110,7 @@ impl Connections {
                 self.handle_disconnect_request(environment, incoming, mad.transaction, request)
             }
             Message::DisconnectReply(reply) => self.handle_disconnect_reply(environment, reply),
-            Message::SidrReply(reply) => self.handle_lookup_reply(reply),
+            Message::SidrReply(reply) => self.handle_sidr_reply(reply),
             Message::Request(_) | Message::SidrRequest(_) => bail!(EINVAL, "it needs a listener"),
         }
     }
@@ -172,7 +172,7 @@ impl Connections {
         connection.remote_id = remote_id;
         connection.remote_guid = Some(guid);
         connection.queue_pair.remote_qp = remote_qp;
-        let block = connection.way.local.then_some((remote_id >> RANDOM_BITS) as u16);
+        let block = connection.mad_path.local.then_some((remote_id >> RANDOM_BITS) as u16);
         self.by_remote_id.insert((guid, remote_id), local_id);
         self.by_remote_qp.insert((guid, remote_qp), local_id);
         self.set_peer_block(local_id, block);
@@ -196,9 +196,9 @@ impl Connections {
 
     fn close(&mut self, local_id: u32) {
         let connection = self.get(local_id);
-        if connection.state == State::LookupReceived {
-            let key = (connection.way.envelope.destination, connection.remote_id);
-            self.open_lookups.remove(&key);
+        if connection.state == State::SidrRequestReceived {
+            let key = (connection.mad_path.flow.destination, connection.remote_id);
+            self.open_sidr_requests.remove(&key);
         }
         self.forget_peer(local_id);
         self.enter(local_id, State::Closed);
@@ -223,23 +223,23 @@ fn answer(
     transaction: u64,
     message: Message,
 ) {
-    let Way { envelope, local, .. } = Way::back(incoming);
+    let MadPath { flow, local, .. } = MadPath::back(incoming);
     let recipient = Recipient::of(&message);
     if matches!(recipient, Recipient::Communication(_)) {
         let mad = CmMad { transaction, modifier: 0, message };
-        transmit(environment, &mad, envelope, local, recipient);
+        transmit(environment, &mad, flow, local, recipient);
     }
 }
 
 fn transmit(
     environment: &mut dyn Environment,
     mad: &CmMad,
-    envelope: Envelope,
+    flow: Flow,
     local: bool,
     recipient: Recipient,
 ) -> Option<u16> {
-    tracing::debug!("sending {} to {}", mad.message.name(), envelope.destination);
-    environment.send(&Outgoing { mad: &mad.emit(), envelope, local, recipient })
+    tracing::debug!("sending {} to {}", mad.message.name(), flow.destination);
+    environment.send(&Outgoing { mad: &mad.emit(), flow, local, recipient })
 }
 
 /// Pads private data to the size of its field in `message`.

@@ -4,7 +4,7 @@ use ferroce_types::cm::{ConnectionParameters, PathRecord};
 use ferroce_types::{Mtu, QpType, Result, bail, ensure, limits};
 use ferroce_wire::mad::{CmMad, Message, Path, Reject, RejectReason, Request, Subject};
 
-use super::connection::{Connection, Course, QueuePair, State};
+use super::connection::{Connection, QueuePair, ResolvedPath, State};
 use super::timing::{MAX_RETRIES, RESPONSE_TIMEOUT, ack_timeout, duration};
 use super::{Connections, answer, padded};
 use crate::{Environment, Id, Incoming, Offer, Recipient};
@@ -22,8 +22,8 @@ pub(crate) struct Proposal {
     pub(crate) guid: u64,
     /// The first sequence number that the local queue pair expects.
     pub(crate) psn: u32,
-    pub(crate) primary: Course,
-    pub(crate) alternate: Option<Course>,
+    pub(crate) primary: ResolvedPath,
+    pub(crate) alternate: Option<ResolvedPath>,
 }
 
 impl Proposal {
@@ -39,7 +39,7 @@ impl Proposal {
             local_guid: self.guid,
             service_id: self.primary.record.service_id,
             queue_pair,
-            ..Connection::new(self.owner, local_id, state, self.qp_type, self.primary.way)
+            ..Connection::new(self.owner, local_id, state, self.qp_type, self.primary.mad_path)
         }
     }
 }
@@ -63,7 +63,7 @@ impl Connections {
             vendor_id: offer.ece.vendor_id & LOW_24_BITS,
             service_id: path.service_id,
             guid: proposal.guid,
-            qkey: if proposal.primary.way.local { 0 } else { environment.mark() },
+            qkey: if proposal.primary.mad_path.local { 0 } else { environment.mark() },
             qp_number: parameters.qp_number & LOW_24_BITS,
             initiator_depth: parameters.initiator_depth,
             remote_response_timeout: RESPONSE_TIMEOUT,
@@ -159,14 +159,14 @@ impl Connections {
         if let Some(&known) = self.by_remote_id.get(&(request.guid, request.local_id)) {
             // Once the REP is out, its own timer makes up for a loss.
             if self.get(known).state == State::RequestReceived {
-                self.send_receipt(environment, known, Subject::REQUEST);
+                self.send_mra(environment, known, Subject::REQUEST);
             }
             return Ok(false);
         }
         if let Some(&stale) = self.by_remote_qp.get(&(request.guid, request.qp_number)) {
             tracing::warn!(
                 "refusing a request from {}: its queue pair {:#x} is still connected",
-                incoming.envelope.source,
+                incoming.flow.source,
                 request.qp_number
             );
             let reason = RejectReason::STALE_CONNECTION;
@@ -258,8 +258,8 @@ pub(crate) fn path_of(request: &Request, path: &Path, mtu: Mtu) -> PathRecord {
     }
 }
 
-fn describe_path(course: &Course) -> Path {
-    let (path, round_trip) = (&course.record, course.qp_path.timeout);
+fn describe_path(resolved: &ResolvedPath) -> Path {
+    let (path, round_trip) = (&resolved.record, resolved.qp_path.timeout);
     let subnet_local = path.hop_limit <= 1;
     let lid = |lid| if subnet_local { lid } else { PERMISSIVE_LID };
     Path {

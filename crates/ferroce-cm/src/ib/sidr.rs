@@ -9,7 +9,7 @@ use crate::{Environment, Incoming, Offer, Recipient};
 
 impl Connections {
     /// Sends a SIDR_REQ, and returns its request ID.
-    pub(crate) fn look_up(
+    pub(crate) fn send_sidr_request(
         &mut self,
         environment: &mut dyn Environment,
         proposal: &Proposal,
@@ -19,7 +19,7 @@ impl Connections {
         let request_id = self.unused_id(environment)?;
         let (pkey, service_id) = (proposal.primary.record.pkey, proposal.primary.record.service_id);
         let message = Message::from(SidrRequest { request_id, pkey, service_id, private_data });
-        let mut connection = proposal.connection(request_id, State::LookupSent);
+        let mut connection = proposal.connection(request_id, State::SidrRequestSent);
         connection.service = Recipient::of(&message);
         self.all.insert(request_id, Box::new(connection));
         self.send_first(environment, request_id, message, 0)
@@ -32,12 +32,16 @@ impl Connections {
 
     /// Whether a SIDR_REQ repeats one that the program has yet to answer.
     /// `cm_sidr_req_handler` drops those too.
-    pub(crate) fn is_open_lookup(&self, incoming: &Incoming<'_>, request: &SidrRequest) -> bool {
-        self.open_lookups.contains(&(incoming.envelope.source, request.request_id))
+    pub(crate) fn is_open_sidr_request(
+        &self,
+        incoming: &Incoming<'_>,
+        request: &SidrRequest,
+    ) -> bool {
+        self.open_sidr_requests.contains(&(incoming.flow.source, request.request_id))
     }
 
     /// Records a new SIDR_REQ, and returns the local ID to answer it with.
-    pub(crate) fn admit_lookup(
+    pub(crate) fn admit_sidr_request(
         &mut self,
         environment: &mut dyn Environment,
         proposal: &Proposal,
@@ -45,15 +49,16 @@ impl Connections {
         request: &SidrRequest,
     ) -> Result<u32> {
         let local_id = self.unused_id(environment)?;
-        let mut connection = proposal.connection(local_id, State::LookupReceived);
+        let mut connection = proposal.connection(local_id, State::SidrRequestReceived);
         connection.remote_id = request.request_id;
         connection.transaction = transaction;
-        self.open_lookups.insert((proposal.primary.way.envelope.destination, request.request_id));
+        self.open_sidr_requests
+            .insert((proposal.primary.mad_path.flow.destination, request.request_id));
         self.all.insert(local_id, Box::new(connection));
         Ok(local_id)
     }
 
-    pub(crate) fn accept_lookup(
+    pub(crate) fn accept_sidr_request(
         &mut self,
         environment: &mut dyn Environment,
         local_id: u32,
@@ -69,10 +74,10 @@ impl Connections {
             private_data: padded(offer.private_data, "SIDR_REP")?,
             ..SidrReply::default()
         };
-        self.answer_lookup(environment, local_id, reply, offer.ece.options)
+        self.answer_sidr_request(environment, local_id, reply, offer.ece.options)
     }
 
-    pub(super) fn reject_lookup(
+    pub(super) fn reject_sidr_request(
         &mut self,
         environment: &mut dyn Environment,
         local_id: u32,
@@ -81,10 +86,10 @@ impl Connections {
         let private_data = padded(private_data, "SIDR_REP")?;
         let reply =
             SidrReply { status: SidrStatus::REJECTED, private_data, ..SidrReply::default() };
-        self.answer_lookup(environment, local_id, reply, 0)
+        self.answer_sidr_request(environment, local_id, reply, 0)
     }
 
-    fn answer_lookup(
+    fn answer_sidr_request(
         &mut self,
         environment: &mut dyn Environment,
         local_id: u32,
@@ -92,7 +97,7 @@ impl Connections {
         modifier: u32,
     ) -> Result<()> {
         let connection = self.get(local_id);
-        connection.expect(State::LookupReceived)?;
+        connection.expect(State::SidrRequestReceived)?;
         let (request_id, service_id) = (connection.remote_id, connection.service_id);
         let message = SidrReply { request_id, service_id, ..reply }.into();
         let mad = CmMad { transaction: connection.transaction, modifier, message };
@@ -101,16 +106,16 @@ impl Connections {
         Ok(())
     }
 
-    pub(super) fn handle_lookup_reply(&mut self, reply: &SidrReply) -> Result<()> {
-        self.find(reply.request_id, 0)?.expect(State::LookupSent)?;
+    pub(super) fn handle_sidr_reply(&mut self, reply: &SidrReply) -> Result<()> {
+        self.find(reply.request_id, 0)?.expect(State::SidrRequestSent)?;
         self.close(reply.request_id);
-        self.tell(reply.request_id, Notice::LookupAnswered(Box::new(reply.clone())));
+        self.tell(reply.request_id, Notice::SidrReplied(Box::new(reply.clone())));
         Ok(())
     }
 }
 
 /// Refuses a SIDR_REQ that has not been admitted.
-pub(crate) fn refuse_lookup(
+pub(crate) fn refuse_sidr_request(
     environment: &mut dyn Environment,
     incoming: &Incoming<'_>,
     transaction: u64,

@@ -23,8 +23,8 @@ impl Connections {
     ) -> Result<()> {
         let connection = self.get(local_id);
         let subject = match connection.state {
-            State::LookupReceived => {
-                return self.reject_lookup(environment, local_id, private_data);
+            State::SidrRequestReceived => {
+                return self.reject_sidr_request(environment, local_id, private_data);
             }
             State::RequestReceived => Subject::REQUEST,
             State::ReplyReceived => Subject::REPLY,
@@ -80,7 +80,7 @@ impl Connections {
             }
             other => bail!(EINVAL, "the connection {}", other.describe()),
         }
-        let peer = self.get(local_id).way.envelope.destination;
+        let peer = self.get(local_id).mad_path.flow.destination;
         let Reject { reason, private_data, .. } = *reject;
         let cause = format!("rejected by {peer} with reason {}: {reason}", reason.0);
         self.tell(local_id, Notice::Rejected { reason, private_data: private_data.into(), cause });
@@ -175,7 +175,7 @@ impl Connections {
             State::RequestReceived
             | State::ReplySent
             | State::ReplyReceived
-            | State::LookupReceived => {
+            | State::SidrRequestReceived => {
                 _ = self.reject(environment, local_id, RejectReason::CONSUMER, &[]);
             }
             // An XRC target's queue pair may live on in another process.
@@ -183,7 +183,7 @@ impl Connections {
             State::Established | State::DisconnectReceived => {
                 self.disconnect(environment, local_id)
             }
-            State::DisconnectSent | State::Timewait | State::LookupSent | State::Closed => {}
+            State::DisconnectSent | State::Timewait | State::SidrRequestSent | State::Closed => {}
         }
         if self.get(local_id).state == State::DisconnectSent {
             self.send_if_waiting(environment, local_id);
@@ -193,10 +193,11 @@ impl Connections {
     }
 
     pub(crate) fn remote_peer(&self, local_id: u32) -> Option<RemotePeer> {
-        let Connection { way, qp_type, remote_id, peer_mark, .. } = **self.all.get(&local_id)?;
+        let Connection { mad_path, qp_type, remote_id, peer_mark, .. } =
+            **self.all.get(&local_id)?;
         let block = (remote_id >> super::RANDOM_BITS) as u16;
-        (!way.local && qp_type != QpType::Ud).then_some(RemotePeer {
-            envelope: way.envelope,
+        (!mad_path.local && qp_type != QpType::Ud).then_some(RemotePeer {
+            flow: mad_path.flow,
             block,
             mark: peer_mark,
         })
@@ -211,17 +212,17 @@ impl Connections {
         unreachable: Option<&str>,
     ) {
         let waits = |connection: &Connection| {
-            matches!(connection.state, State::RequestSent | State::LookupSent)
-                && connection.way.envelope.destination == host
+            matches!(connection.state, State::RequestSent | State::SidrRequestSent)
+                && connection.mad_path.flow.destination == host
                 && matches!(connection.service, Recipient::Service { port: own, .. } if own == port)
         };
         let ids = self.deadlines.iter().map(|&(_, local_id)| local_id);
         for local_id in ids.filter(|id| waits(&self.all[id])).collect::<Vec<_>>() {
             let notice = match (unreachable, self.get(local_id).state) {
                 (Some(cause), _) => Notice::Unanswered { cause: cause.into() },
-                (None, State::LookupSent) => {
+                (None, State::SidrRequestSent) => {
                     let status = SidrStatus::UNSUPPORTED;
-                    Notice::LookupAnswered(Box::new(SidrReply { status, ..SidrReply::default() }))
+                    Notice::SidrReplied(Box::new(SidrReply { status, ..SidrReply::default() }))
                 }
                 (None, _) if self.ask_again(environment, local_id) => continue,
                 (None, _) => Notice::Rejected {
@@ -276,7 +277,7 @@ impl Connections {
         let connection = self.get(local_id);
         if !std::mem::replace(&mut connection.peer_gone, true) {
             connection.peer_left_early =
-                connection.way.local && connection.state == State::DisconnectReceived;
+                connection.mad_path.local && connection.state == State::DisconnectReceived;
         }
         let rejected = |reason| {
             let private_data = Reject::default().private_data.into();
@@ -299,12 +300,15 @@ impl Connections {
                 self.enter_timewait(environment, local_id);
                 Notice::Disconnected { cause: None }
             }
-            State::LookupSent => {
+            State::SidrRequestSent => {
                 self.close(local_id);
                 let reply = SidrReply { status: SidrStatus::REJECTED, ..SidrReply::default() };
-                Notice::LookupAnswered(Box::new(reply))
+                Notice::SidrReplied(Box::new(reply))
             }
-            State::DisconnectReceived | State::Timewait | State::LookupReceived | State::Closed => {
+            State::DisconnectReceived
+            | State::Timewait
+            | State::SidrRequestReceived
+            | State::Closed => {
                 return;
             }
         };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ferroce_types::{Instant, Result, ensure};
-use ferroce_wire::mad::{CmMad, Message, Receipt, Subject};
+use ferroce_wire::mad::{CmMad, Message, MessageReceipt, Subject};
 
 use super::connection::{State, Unanswered};
 use super::{Connections, Notice};
@@ -64,7 +64,7 @@ impl Connections {
         };
         // A process of this host that lives and is silent is stopped, as in a debugger. On Linux
         // its kernel would have asked for more time.
-        let stopped = connection.way.local
+        let stopped = connection.mad_path.local
             && matches!(connection.state, State::RequestSent | State::ReplySent);
         if unanswered.retries_left == 0 && stopped && !unanswered.extended {
             unanswered.retries_left = connection.max_retries;
@@ -74,7 +74,7 @@ impl Connections {
             unanswered.retries_left -= 1;
             return self.send_unanswered(environment, local_id);
         }
-        let (peer, name) = (connection.way.envelope.destination, unanswered.mad.message.name());
+        let (peer, name) = (connection.mad_path.flow.destination, unanswered.mad.message.name());
         let cause = format!("{peer} answered neither the {name} nor any of its retries");
         if connection.state == State::DisconnectSent {
             self.enter_timewait(environment, local_id);
@@ -108,10 +108,10 @@ impl Connections {
             extended: false,
             waiting: true,
         }));
-        let (way, is_reply) = (connection.way, connection.state == State::ReplySent);
-        if way.local
+        let (mad_path, is_reply) = (connection.mad_path, connection.state == State::ReplySent);
+        if mad_path.local
             || is_reply
-            || self.pacer.admit(way.envelope.destination, local_id, environment.now())
+            || self.pacer.admit(mad_path.flow.destination, local_id, environment.now())
         {
             self.send_if_waiting(environment, local_id);
         }
@@ -145,7 +145,9 @@ impl Connections {
         let Some(unanswered) = &connection.unanswered else { return };
         let block = connection.send_mad(environment, &unanswered.mad);
         let deadline = environment.now() + unanswered.interval;
-        if matches!(connection.state, State::RequestSent | State::LookupSent) && block.is_some() {
+        if matches!(connection.state, State::RequestSent | State::SidrRequestSent)
+            && block.is_some()
+        {
             self.set_peer_block(local_id, block);
         }
         self.set_deadline(local_id, Some(deadline));
@@ -166,7 +168,7 @@ impl Connections {
             self.last_accepted.and_then(|id| self.all.get(&id)).is_some_and(|last| {
                 last.state == State::Established
                     && last.service_id == connection.service_id
-                    && last.way.envelope.destination == connection.way.envelope.destination
+                    && last.mad_path.flow.destination == connection.mad_path.flow.destination
             });
         let retries = connection.max_retries - unanswered.retries_left;
         if !server_lives || retries >= LISTENER_RETRIES {
@@ -177,28 +179,28 @@ impl Connections {
     }
 
     /// Tells a peer that repeats itself that the program has yet to answer.
-    pub(super) fn send_receipt(
+    pub(super) fn send_mra(
         &mut self,
         environment: &mut dyn Environment,
         local_id: u32,
         subject: Subject,
     ) {
         let connection = self.get(local_id);
-        let receipt = Receipt {
+        let receipt = MessageReceipt {
             local_id,
             remote_id: connection.remote_id,
             subject,
             service_timeout: SERVICE_TIMEOUT,
-            ..Receipt::default()
+            ..MessageReceipt::default()
         };
         connection.send(environment, receipt);
     }
 
     /// As `cm_mra_handler`: only the first counts.
-    pub(super) fn handle_receipt(
+    pub(super) fn handle_mra(
         &mut self,
         environment: &mut dyn Environment,
-        receipt: &Receipt,
+        receipt: &MessageReceipt,
     ) -> Result<()> {
         let (remote_id, state) = match receipt.subject {
             Subject::REQUEST => (0, State::RequestSent),

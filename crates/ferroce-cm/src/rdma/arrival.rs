@@ -9,7 +9,7 @@ use super::Id;
 use super::address::{device_with, gid_of, interface_with, ip_of};
 use super::infiniband::check_request;
 use super::request::Match;
-use crate::ib::{Course, Proposal, QpPath};
+use crate::ib::{Proposal, QpPath, ResolvedPath};
 use crate::{Device, Environment, Incoming};
 
 /// The port that a request has arrived at.
@@ -21,8 +21,8 @@ pub(super) struct Arrival {
 
 impl Arrival {
     pub(super) fn of(environment: &dyn Environment, incoming: &Incoming<'_>) -> Result<Self> {
-        let address = incoming.envelope.destination;
-        let interface = interface_with(environment, address, incoming.envelope.interface);
+        let address = incoming.flow.destination;
+        let interface = interface_with(environment, address, incoming.flow.interface);
         let found = interface.and_then(|index| Some((index, environment.device(index)?)));
         let (interface, device) = found.ok_or_else(|| error!(ENODEV, "no device has {address}"))?;
         Ok(Self { interface, device, local: incoming.local })
@@ -34,7 +34,7 @@ impl Arrival {
         &self,
         environment: &mut dyn Environment,
         mut path: PathRecord,
-    ) -> Result<(Course, Mtu)> {
+    ) -> Result<(ResolvedPath, Mtu)> {
         QpPath::on(&self.device.port, &path)?;
         let (own, peer) = (ip_of(environment, path.source)?, ip_of(environment, path.destination)?);
         ensure!(own.is_ipv4() == peer.is_ipv4(), EINVAL, "{own} has no path to {peer}");
@@ -47,7 +47,10 @@ impl Arrival {
                 path.hop_limit = route.hop_limit;
             }
         }
-        Ok((Course::new(environment, &self.device.port, path, self.interface, self.local)?, mtu))
+        Ok((
+            ResolvedPath::new(environment, &self.device.port, path, self.interface, self.local)?,
+            mtu,
+        ))
     }
 
     /// Checks that the addresses in a request's private data belong where it arrived.
@@ -82,7 +85,7 @@ impl Arrival {
         Ok(())
     }
 
-    pub(super) fn proposal(&self, owner: Id, qp_type: QpType, primary: Course) -> Proposal {
+    pub(super) fn proposal(&self, owner: Id, qp_type: QpType, primary: ResolvedPath) -> Proposal {
         Proposal { owner, qp_type, guid: self.device.guid, psn: 0, primary, alternate: None }
     }
 }

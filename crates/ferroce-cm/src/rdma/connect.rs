@@ -8,12 +8,12 @@ use ferroce_wire::private_data::Endpoints;
 use super::endpoint::State;
 use super::{Id, Manager, Offer};
 use crate::Environment;
-use crate::ib::{Course, Proposal};
+use crate::ib::{Proposal, ResolvedPath};
 
 /// Asks for as deep a queue of READs and atomics as there can be.
 const MAX_DEPTH: u8 = 0xff;
 const REQUEST_DATA: usize = 92;
-const LOOKUP_DATA: usize = 216;
+const SIDR_REQUEST_DATA: usize = 216;
 
 impl Manager {
     /// Checks the depths that a program gave to connect or accept, and fills in the defaults for
@@ -76,7 +76,7 @@ impl Manager {
         } else {
             ends.emit(space, offer.private_data).map_err(|reason| error!(EINVAL, "{reason}"))?
         };
-        let field = if qp_type == QpType::Ud { LOOKUP_DATA } else { REQUEST_DATA };
+        let field = if qp_type == QpType::Ud { SIDR_REQUEST_DATA } else { REQUEST_DATA };
         let (length, header) =
             (offer.private_data.len(), private_data.len() - offer.private_data.len());
         let room = field - header;
@@ -87,8 +87,8 @@ impl Manager {
         );
 
         let service_id = endpoint.service_id()?;
-        let course = |path: &PathRecord| {
-            Course::new(
+        let resolved = |path: &PathRecord| {
+            ResolvedPath::new(
                 environment,
                 &device.port,
                 PathRecord { service_id, ..*path },
@@ -97,7 +97,7 @@ impl Manager {
             )
         };
         let (primary, alternate) =
-            (course(&endpoint.paths[0])?, endpoint.paths.get(1).map(course).transpose()?);
+            (resolved(&endpoint.paths[0])?, endpoint.paths.get(1).map(resolved).transpose()?);
         let proposal = Proposal {
             owner: id,
             qp_type,
@@ -107,7 +107,7 @@ impl Manager {
             alternate,
         };
         endpoint.connection = Some(if qp_type == QpType::Ud {
-            self.connections.look_up(environment, &proposal, &private_data)?
+            self.connections.send_sidr_request(environment, &proposal, &private_data)?
         } else {
             let offer = Offer { private_data: &private_data, ..*offer };
             self.connections.connect(environment, &proposal, &offer)?
@@ -131,7 +131,7 @@ impl Manager {
         let connection = endpoint.connection()?;
         let result = if endpoint.qp_type == QpType::Ud {
             self.fix_qkey(environment, id).and_then(|qkey| {
-                self.connections.accept_lookup(environment, connection, offer, qkey)
+                self.connections.accept_sidr_request(environment, connection, offer, qkey)
             })
         } else {
             self.connections.accept(environment, connection, offer)

@@ -80,12 +80,12 @@ impl Manager {
         incoming: &Incoming<'_>,
     ) -> Result<()> {
         let mad = recipient::parse(incoming.mad)?;
-        let (name, source) = (mad.message.name(), incoming.envelope.source);
+        let (name, source) = (mad.message.name(), incoming.flow.source);
         tracing::debug!("received {name} from {source}");
         let result = match &mad.message {
             Message::Request(request) => self.handle_request(environment, incoming, &mad, request),
             Message::SidrRequest(request) => {
-                self.handle_lookup(environment, incoming, mad.transaction, request)
+                self.handle_sidr_request(environment, incoming, mad.transaction, request)
             }
             _ => self.connections.handle(environment, incoming, &mad),
         };

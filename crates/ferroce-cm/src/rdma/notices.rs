@@ -67,9 +67,9 @@ impl Manager {
                 Event::failure(id, EventKind::Disconnected, TIMED_OUT, cause)
             }
             Notice::TimewaitOver => Event::new(id, EventKind::TimewaitExit),
-            Notice::LookupAnswered(reply) => Event {
+            Notice::SidrReplied(reply) => Event {
                 private_data: reply.private_data.to_vec(),
-                ..lookup_event(id, endpoint, &self.connections, connection, &reply)
+                ..sidr_event(id, endpoint, &self.connections, connection, &reply)
             },
         })
     }
@@ -90,7 +90,7 @@ fn check_reply(space: PortSpace, vendor_id: u32, ece: Ece, private_data: &[u8]) 
 }
 
 /// As `cma_sidr_rep_handler` and `cma_set_qkey`.
-fn lookup_event(
+fn sidr_event(
     id: Id,
     endpoint: &mut Endpoint,
     connections: &Connections,

@@ -25,13 +25,13 @@ impl Lease {
         !self.ephemeral || self.binding.mode == BindingMode::Listening
     }
 
-    fn flow(&self) -> Option<Flow> {
+    fn tuple(&self) -> Option<Tuple> {
         Some((self.binding.space, self.binding.address, self.destination?))
     }
 }
 
 /// A source and a destination in a port space.
-type Flow = (PortSpace, SocketAddr, SocketAddr);
+type Tuple = (PortSpace, SocketAddr, SocketAddr);
 
 /// The leases of one port.
 #[derive(Debug, Default)]
@@ -45,7 +45,7 @@ struct Holders {
 #[derive(Debug, Default)]
 pub(super) struct Ports {
     holders: FxHashMap<(PortSpace, u16), Holders>,
-    flows: FxHashSet<Flow>,
+    tuples: FxHashSet<Tuple>,
     claims: FxHashMap<Binding, u32>,
     pools: FxHashMap<PortSpace, Pool>,
 }
@@ -71,7 +71,7 @@ impl Ports {
         mut binding: Binding,
         destination: Option<SocketAddr>,
     ) -> Result<Lease> {
-        let Self { holders, flows, pools, .. } = self;
+        let Self { holders, tuples, pools, .. } = self;
         let Binding { space, mut address, .. } = binding;
         let destination = destination.filter(|_| !address.ip().is_unspecified());
         let pool = pools.entry(space).or_insert_with(|| Pool::new(space));
@@ -79,7 +79,7 @@ impl Ports {
         let mut shareable = |port| {
             address.set_port(port);
             holders.get(&(space, port)).is_some_and(|holders| holders.undirected == 0)
-                && destination.is_some_and(|to| !flows.contains(&(space, address, to)))
+                && destination.is_some_and(|to| !tuples.contains(&(space, address, to)))
         };
         let share_first = destination.is_some() && pool.is_exhausted(environment.now());
         let mut port = share_first.then(|| pool.draw_used(environment, &mut shareable)).flatten();
@@ -144,8 +144,8 @@ impl Ports {
                 holders.bindings.push((binding, 1));
             }
         }
-        match lease.flow() {
-            Some(flow) => _ = self.flows.insert(flow),
+        match lease.tuple() {
+            Some(tuple) => _ = self.tuples.insert(tuple),
             None => holders.undirected += 1,
         }
         Ok(())
@@ -163,8 +163,8 @@ impl Ports {
             }
         }
         let Some(holders) = self.holders.get_mut(&key(&binding)) else { return };
-        match lease.flow() {
-            Some(flow) => _ = self.flows.remove(&flow),
+        match lease.tuple() {
+            Some(tuple) => _ = self.tuples.remove(&tuple),
             None => holders.undirected -= 1,
         }
         holders.bindings.retain_mut(|(other, count)| {

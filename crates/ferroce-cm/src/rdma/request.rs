@@ -14,8 +14,8 @@ use super::connect::random_psn;
 use super::endpoint::{Endpoint, State};
 use super::infiniband::IbEnds;
 use super::{Id, Manager};
-use crate::ib::{self, Course, Proposal};
-use crate::{Envelope, Environment, Event, EventDetail, Incoming};
+use crate::ib::{self, Proposal, ResolvedPath};
+use crate::{Environment, Event, EventDetail, Flow, Incoming};
 
 /// Why a request gets no id.
 struct Refusal {
@@ -36,7 +36,7 @@ impl Refusal {
     }
 
     fn log(&self, incoming: &Incoming<'_>) {
-        let (source, cause) = (incoming.envelope.source, &self.cause);
+        let (source, cause) = (incoming.flow.source, &self.cause);
         match self.mtu {
             Some(_) => tracing::info!("asking {source} to try again: {cause}"),
             None => tracing::warn!("refusing a request from {source}: {cause}"),
@@ -73,7 +73,7 @@ impl Manager {
             Err(refusal) => {
                 refusal.log(incoming);
                 let Refusal { reason, mtu, .. } = refusal;
-                let gid = gid_of(environment, incoming.envelope.destination).0;
+                let gid = gid_of(environment, incoming.flow.destination).0;
                 let information: &[u8] = match reason {
                     RejectReason::INVALID_GID | RejectReason::INVALID_ALTERNATE_GID => &gid,
                     RejectReason::INVALID_MTU => &[mtu.map_or(0, Mtu::raw) << 4],
@@ -96,7 +96,7 @@ impl Manager {
         Ok(())
     }
 
-    pub(super) fn handle_lookup(
+    pub(super) fn handle_sidr_request(
         &mut self,
         environment: &mut dyn Environment,
         incoming: &Incoming<'_>,
@@ -104,13 +104,17 @@ impl Manager {
         request: &SidrRequest,
     ) -> Result<()> {
         let arrival = Arrival::of(environment, incoming)?;
-        if self.connections.is_open_lookup(incoming, request) {
+        if self.connections.is_open_sidr_request(incoming, request) {
             return Ok(());
         }
-        match self.examine_lookup(environment, incoming, &arrival, request) {
+        match self.examine_sidr_request(environment, incoming, &arrival, request) {
             Ok((found, proposal)) => {
-                let connection =
-                    self.connections.admit_lookup(environment, &proposal, transaction, request)?;
+                let connection = self.connections.admit_sidr_request(
+                    environment,
+                    &proposal,
+                    transaction,
+                    request,
+                )?;
                 let event =
                     self.create_request_id(environment, &found, &proposal, connection, Vec::new());
                 // If this fails, so does accepting, with the cause.
@@ -123,7 +127,7 @@ impl Manager {
                     RejectReason::INVALID_SERVICE_ID => SidrStatus::UNSUPPORTED,
                     _ => SidrStatus::REJECTED,
                 };
-                ib::refuse_lookup(environment, incoming, transaction, request, status);
+                ib::refuse_sidr_request(environment, incoming, transaction, request, status);
             }
         }
         Ok(())
@@ -168,11 +172,12 @@ impl Manager {
             psn: random_psn(environment),
             ..arrival.proposal(self.endpoints.next_id(), qp_type, primary)
         };
-        let paths = std::iter::once(primary).chain(alternate).map(|course| course.record).collect();
+        let paths =
+            std::iter::once(primary).chain(alternate).map(|resolved| resolved.record).collect();
         Ok((found, proposal, paths))
     }
 
-    fn examine_lookup<'a>(
+    fn examine_sidr_request<'a>(
         &self,
         environment: &mut dyn Environment,
         incoming: &Incoming<'_>,
@@ -184,11 +189,11 @@ impl Manager {
         // A lookup names no path, so the answer retraces its packet's.
         let path = PathRecord {
             service_id: request.service_id,
-            destination: gid_of(environment, incoming.envelope.source),
-            source: gid_of(environment, incoming.envelope.destination),
-            flow_label: incoming.envelope.flow_label,
-            hop_limit: incoming.envelope.hop_limit,
-            traffic_class: incoming.envelope.traffic_class,
+            destination: gid_of(environment, incoming.flow.source),
+            source: gid_of(environment, incoming.flow.destination),
+            flow_label: incoming.flow.flow_label,
+            hop_limit: incoming.flow.hop_limit,
+            traffic_class: incoming.flow.traffic_class,
             pkey: request.pkey,
             ..PathRecord::default()
         };
@@ -237,14 +242,14 @@ impl Manager {
     fn find_listener<'a>(
         &self,
         arrival: &Arrival,
-        course: &Course,
+        resolved: &ResolvedPath,
         space: PortSpace,
         port: u16,
         qp_type: QpType,
         private_data: &'a [u8],
     ) -> Result<Match<'a>, Refusal> {
         // An AF_IB listener takes whatever reaches its GID, and is handed all the private data.
-        let Envelope { source: own, destination: peer, .. } = course.way.envelope;
+        let Flow { source: own, destination: peer, .. } = resolved.mad_path.flow;
         let native = self.listeners_for(arrival, space, port).find(|(_, listener)| {
             listener.is_native() && listener.listens_at(SocketAddr::new(own, port))
         });
@@ -279,14 +284,14 @@ impl Manager {
         mut paths: Vec<PathRecord>,
     ) -> Event {
         paths.shrink_to_fit();
-        let Course { record, way, .. } = &proposal.primary;
+        let ResolvedPath { record, mad_path, .. } = &proposal.primary;
         let id = self.endpoints.insert(Endpoint {
             state: State::Connecting,
             source: Some(found.source),
             destination: Some(found.destination),
             ib: environment.subnet().map(|_| Box::new(IbEnds::of_request(record, found.native))),
-            interface: Some(way.envelope.interface),
-            local: way.local,
+            interface: Some(mad_path.flow.interface),
+            local: mad_path.local,
             paths,
             connection: Some(connection),
             listener: Some(found.listener),

@@ -4,11 +4,12 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use ferroce_cm::{Binding, BindingMode, Device, Envelope, Environment, Outgoing, Recipient};
+use ferroce_cm::{Binding, BindingMode, Device, Environment, Outgoing, Recipient};
 use ferroce_subnet::{Administrator, Subnet};
 use ferroce_types::cm::PortSpace;
 use ferroce_types::{
-    GidEntry, Instant, Interface, LinkLayer, Mtu, Port, PortState, Result, Route, bail, ensure,
+    Flow, GidEntry, Instant, Interface, LinkLayer, Mtu, Port, PortState, Result, Route, bail,
+    ensure,
 };
 
 pub const LOOPBACK: u32 = 1;
@@ -19,7 +20,7 @@ const BLOCK_SIZE: usize = 64;
 #[derive(Clone, Debug)]
 pub struct Packet {
     pub mad: [u8; 256],
-    pub envelope: Envelope,
+    pub flow: Flow,
     pub local: bool,
     pub recipient: Recipient,
 }
@@ -216,12 +217,12 @@ impl Environment for Host {
     }
 
     fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16> {
-        let Outgoing { mad, envelope, local, recipient } = *outgoing;
-        self.outbox.push(Packet { mad: *mad, envelope, local, recipient });
+        let Outgoing { mad, flow, local, recipient } = *outgoing;
+        self.outbox.push(Packet { mad: *mad, flow, local, recipient });
         self.local_server.filter(|_| local)
     }
 
-    fn record(&mut self, mad: &[u8; 256], _: &Envelope) {
+    fn record(&mut self, mad: &[u8; 256], _: &Flow) {
         self.recorded.push(*mad);
     }
 }

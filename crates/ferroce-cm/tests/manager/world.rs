@@ -165,8 +165,8 @@ impl Process {
     }
 
     pub fn receive(&mut self, packet: &Packet) -> Result<()> {
-        let Packet { mad, envelope, local, .. } = packet;
-        call!(self, handle_mad(&Incoming { mad, envelope: *envelope, local: *local }))
+        let Packet { mad, flow, local, .. } = packet;
+        call!(self, handle_mad(&Incoming { mad, flow: *flow, local: *local }))
     }
 }
 

@@ -39,11 +39,11 @@ pub struct Event<P: Platform> {
     /// Whether it was a success until acting on it failed. librdmacm then reports status -1.
     pub failed_on_reading: bool,
     /// Acknowledges the event when dropped.
-    pub receipt: Receipt<P>,
+    pub unacknowledged: Unacknowledged<P>,
 }
 
 /// Stands for an event that has been read. Destroying its id waits until this is dropped.
-pub struct Receipt<P: Platform> {
+pub struct Unacknowledged<P: Platform> {
     id: Arc<Id<P>>,
     item: Item,
 }
@@ -71,8 +71,9 @@ impl<P: Platform> Event<P> {
             EventDetail::Multicast { token, .. } => Some(token),
             _ => None,
         };
-        // The receipt comes first: it keeps what `prepare` looks at from being destroyed.
-        let receipt = Receipt::new(listener.as_ref().unwrap_or(&id), event.kind, group)?;
+        // This comes first: it keeps what `prepare` looks at from being destroyed.
+        let unacknowledged =
+            Unacknowledged::new(listener.as_ref().unwrap_or(&id), event.kind, group)?;
         prepare(&id);
         let outcome = id.with(|machine, world, entry| Ok(entry.react(machine, world, &mut event)));
         let failure = match outcome.ok()? {
@@ -96,7 +97,7 @@ impl<P: Platform> Event<P> {
             argument,
             cause,
             failed_on_reading,
-            receipt,
+            unacknowledged,
         })
     }
 }
@@ -140,7 +141,7 @@ impl<P: Platform> Entry<P> {
     }
 }
 
-impl<P: Platform> Receipt<P> {
+impl<P: Platform> Unacknowledged<P> {
     /// `None` if the id has been destroyed.
     fn new(id: &Arc<Id<P>>, kind: EventKind, group: Option<u64>) -> Option<Self> {
         let item = Item { kind, group };
@@ -153,7 +154,7 @@ impl<P: Platform> Receipt<P> {
     }
 }
 
-impl<P: Platform> Drop for Receipt<P> {
+impl<P: Platform> Drop for Unacknowledged<P> {
     fn drop(&mut self) {
         if self.id.engine().platform().is_inherited() {
             return;

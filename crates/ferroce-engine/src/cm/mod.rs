@@ -17,9 +17,9 @@ mod world;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 pub use channel::Channel;
-pub use event::{Event, Receipt};
+pub use event::{Event, Unacknowledged};
 pub use ferroce_cm::{Addresses, EventDetail, IdOption};
-use ferroce_cm::{Envelope, Incoming, Recipient};
+use ferroce_cm::{Incoming, Recipient};
 use ferroce_subnet::Administrator;
 use ferroce_types::cm::EventKind;
 use ferroce_types::{Instant, Result};
@@ -31,8 +31,7 @@ use self::id::Entry;
 use self::names::Service;
 use self::ports::Ports;
 use self::routing::Router;
-pub(crate) use self::routing::flow_of;
-use self::world::World;
+pub(crate) use self::world::World;
 use crate::remote::{Verdict, unreachable_cause};
 use crate::{Device, DropCause, Engine, Origin, Parcel, Platform, lock};
 
@@ -110,19 +109,12 @@ impl<P: Platform> Manager<P> {
                 {
                     return Ok(());
                 }
-                let envelope = Envelope {
-                    source: flow.source,
-                    destination: flow.destination,
-                    interface: flow.interface,
-                    flow_label: flow.flow_label,
-                    hop_limit: flow.hop_limit,
-                    traffic_class: flow.traffic_class,
-                };
                 let local = matches!(parcel.origin, Origin::Local | Origin::RelayedLocal);
                 if let Some((id, qkey)) = introduction.filter(|_| !local) {
                     engine.meet(flow, id, qkey);
                 }
-                machine.handle_mad(&mut world, &Incoming { mad: parcel.payload, envelope, local })
+                machine
+                    .handle_mad(&mut world, &Incoming { mad: parcel.payload, flow: *flow, local })
             });
         if let Err(error) = result {
             engine.drops().count(DropCause::UnexpectedManagement);

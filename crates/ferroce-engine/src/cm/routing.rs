@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferroce_cm::{Binding, Envelope, Outgoing, Recipient};
+use ferroce_cm::{Binding, Outgoing, Recipient};
 use ferroce_types::{Error, Instant, Result, error};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -77,7 +77,7 @@ impl<P: Platform> Router<P> {
         ports: &Ports<P>,
         outgoing: &Outgoing<'_>,
     ) -> Result<Option<u16>> {
-        let flow = flow_of(&outgoing.envelope);
+        let flow = outgoing.flow;
         let addressee = match outgoing.recipient {
             Recipient::Service { port, .. } => Addressee::Service(port),
             Recipient::Communication(id) => Addressee::of_queue_pair(id >> 8),
@@ -236,16 +236,5 @@ impl<P: Platform> Router<P> {
     fn holder(&self, source: IpAddr, sender: u32) -> Option<&P::Link> {
         let matches = |relayed: &&Relayed<P>| relayed.sender == sender && relayed.source == source;
         self.relayed.iter().rfind(matches).map(|relayed| &relayed.link)
-    }
-}
-
-pub fn flow_of(envelope: &Envelope) -> Flow {
-    Flow {
-        source: envelope.source,
-        destination: envelope.destination,
-        interface: envelope.interface,
-        flow_label: envelope.flow_label,
-        hop_limit: envelope.hop_limit,
-        traffic_class: envelope.traffic_class,
     }
 }

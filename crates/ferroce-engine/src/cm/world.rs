@@ -4,14 +4,14 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use ferroce_cm::{Binding, BindingMode, Envelope, Environment, Outgoing};
+use ferroce_cm::{Binding, BindingMode, Environment, Outgoing};
 use ferroce_subnet::{Administrator, Subnet};
 use ferroce_types::cm::PortSpace;
 use ferroce_types::{Errno, Instant, Result, Route};
 
 use super::ports::Ports;
-use super::routing::{Router, flow_of};
-use crate::{Engine, Platform};
+use super::routing::Router;
+use crate::{Engine, Flow, Platform};
 
 pub struct World<'a, P: Platform> {
     pub engine: &'a Arc<Engine<P>>,
@@ -126,15 +126,15 @@ impl<P: Platform> Environment for World<'_, P> {
     fn send(&mut self, outgoing: &Outgoing<'_>) -> Option<u16> {
         self.router.shortage = None;
         self.router.send(self.engine, self.ports, outgoing).unwrap_or_else(|error| {
-            tracing::warn!("lost a MAD to {}: {error}", outgoing.envelope.destination);
+            tracing::warn!("lost a MAD to {}: {error}", outgoing.flow.destination);
             let is_shortage = matches!(error.errno(), Errno::EMFILE | Errno::ENOMEM);
             self.router.shortage = is_shortage.then_some(error);
             None
         })
     }
 
-    fn record(&mut self, mad: &[u8; 256], envelope: &Envelope) {
-        self.engine.record_management(&flow_of(envelope), mad);
+    fn record(&mut self, mad: &[u8; 256], flow: &Flow) {
+        self.engine.record_management(flow, mad);
     }
 
     fn check_sent(&mut self) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::message::{Addressee, Kind, Message, Question, Way};
+use super::message::{Addressee, Kind, Message, PortChoice, Question};
 use super::ports::Gate;
 use super::table::Key;
 use crate::{DropCause, Engine, Flow, Link, Origin, Parcel, Platform, lock};
@@ -18,7 +18,7 @@ impl<P: Platform> Engine<P> {
         &self,
         flow: &Flow,
         recipient: Addressee,
-        way: Way,
+        way: PortChoice,
         kind: Kind,
         question: Question,
     ) {
@@ -28,7 +28,7 @@ impl<P: Platform> Engine<P> {
         let message = Message { kind, block, mark: self.mark(), standing, question };
         let (header, payload) = &message.emit(recipient);
         let gate = Arc::new(Gate::new(recipient.own_port()));
-        gate.set_own(way == Way::Own);
+        gate.set_own(way == PortChoice::Own);
         if let Ok(link) = self.platform().wire_link(&self.outbound(flow).with_ecn(0), &gate) {
             link.send_packet(&Parcel { header, flow, payload, origin: Origin::Local });
         }
@@ -54,13 +54,15 @@ impl<P: Platform> Engine<P> {
                 _ => return,
             },
             // Another listener's port may lead to the same UDP port.
-            Addressee::Service(port) if question.way == Way::Own && !self.cm.listens_on(port) => {
+            Addressee::Service(port)
+                if question.way == PortChoice::Own && !self.cm.listens_on(port) =>
+            {
                 return;
             }
             _ => Kind::Here,
         };
         let sender = Addressee::Block(message.block);
-        let way = if standing.has_standard_port { question.way } else { Way::Own };
+        let way = if standing.has_standard_port { question.way } else { PortChoice::Own };
         self.say(&back, sender, way, kind, question);
 
         let (mut table, now) = (lock(&self.remotes.table), self.platform().now());
@@ -88,7 +90,7 @@ impl<P: Platform> Engine<P> {
         let host = table.host(back.destination);
         host.set_silent(now, false);
         // A refused knock means something only where one has been answered.
-        if way == Way::Own
+        if way == PortChoice::Own
             && standing.has_witness
             && !std::mem::replace(&mut host.was_knocked_at, true)
         {
@@ -96,7 +98,7 @@ impl<P: Platform> Engine<P> {
         }
         // A listener's answer tells of its block too, which saves a question.
         let is_listener = matches!(subject, Addressee::Service(_))
-            && way == Way::Own
+            && way == PortChoice::Own
             && table.enter(self, back, Addressee::Block(block), now).is_ok();
         for addressee in is_listener.then_some(Addressee::Block(block)).into_iter().chain([subject])
         {

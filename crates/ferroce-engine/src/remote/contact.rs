@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ferroce_types::Instant;
 
-use super::message::{Addressee, Way};
+use super::message::{Addressee, PortChoice};
 use super::ports::Standing;
 
 /// How long the own port has before the standard one is asked too.
@@ -34,13 +34,13 @@ pub(super) const SILENCE_LIFETIME: Duration = Duration::from_secs(60);
 /// What the driver must do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
-    Ask(Way),
+    Ask(PortChoice),
     /// Have the peer's kernel say whether it lives.
     Knock,
     /// Send to a closed port, whose refusal shows that UDP passes.
     TestNetwork,
     /// Send packets this way, those that have waited too.
-    Settle(Way),
+    Settle(PortChoice),
     /// Until then, silence spends no retry.
     Excuse(Instant),
     /// Nothing answered, so the host is off, or no ferroce runs there.
@@ -70,7 +70,7 @@ pub(super) struct Contact {
     is_private: bool,
     peer_is_private: bool,
     /// `None` while packets wait.
-    way: Option<Way>,
+    way: Option<PortChoice>,
     /// Whether the peer is known to be ferroce, and to live as far as anybody knows.
     is_known: bool,
     has_answered: bool,
@@ -93,7 +93,7 @@ impl Contact {
             addressee,
             is_private: false,
             peer_is_private: false,
-            way: is_host.then_some(Way::Standard),
+            way: is_host.then_some(PortChoice::Standard),
             is_known: false,
             has_answered: false,
             answers_at_own_port: false,
@@ -102,7 +102,7 @@ impl Contact {
             watch: None,
             condemned_at: None,
             expiry: (!is_host).then_some(Instant(0)),
-            actions: Vec::from_iter(is_host.then_some(Action::Settle(Way::Standard))),
+            actions: Vec::from_iter(is_host.then_some(Action::Settle(PortChoice::Standard))),
         }
     }
 
@@ -123,7 +123,7 @@ impl Contact {
         (self.is_private, self.way, self.expiry) = (is_private, None, None);
         self.answers_at_own_port = false;
         self.is_known &= !self.is_service();
-        self.actions.push(Action::Ask(Way::Own));
+        self.actions.push(Action::Ask(PortChoice::Own));
         if is_silent && !is_private {
             self.fall_back(now + SILENCE_LIFETIME);
         } else {
@@ -132,48 +132,53 @@ impl Contact {
     }
 
     /// Notes that the peer is ferroce, from a handshake or from its own question.
-    pub fn handle_introduction(&mut self, now: Instant, standing: Option<Standing>, way: Way) {
+    pub fn handle_introduction(
+        &mut self,
+        now: Instant,
+        standing: Option<Standing>,
+        way: PortChoice,
+    ) {
         (self.is_known, self.condemned_at) = (true, None);
         let Some(standing) = standing else { return };
         self.handle_standing(now, standing);
         if self.peer_is_private {
-            self.settle(Way::Own);
+            self.settle(PortChoice::Own);
         }
         // Its question came through, so one that goes back the same way is worth a try.
-        if way == Way::Standard && self.way.is_none()
-            || way == Way::Own && !self.answers_at_own_port
+        if way == PortChoice::Standard && self.way.is_none()
+            || way == PortChoice::Own && !self.answers_at_own_port
         {
             self.actions.push(Action::Ask(way));
         }
     }
 
     /// Handles the peer's answer to a question that went this `way`.
-    pub fn handle_answer(&mut self, now: Instant, standing: Standing, way: Way) {
+    pub fn handle_answer(&mut self, now: Instant, standing: Standing, way: PortChoice) {
         let is_first_answer = self.enquiry.take().is_some() || self.way.is_none();
         (self.is_known, self.has_answered, self.condemned_at) = (true, true, None);
         self.handle_standing(now, standing);
         self.actions.push(Action::Excuse(Instant(0)));
-        if way == Way::Own {
+        if way == PortChoice::Own {
             self.answers_at_own_port = true;
-            self.settle(if standing.is_first { Way::Standard } else { Way::Own });
+            self.settle(if standing.is_first { PortChoice::Standard } else { PortChoice::Own });
         } else if is_first_answer {
             self.answers_at_own_port = false;
-            self.settle(Way::Standard);
+            self.settle(PortChoice::Standard);
         }
         let lifetime = if self.answers_at_own_port { SERVICE_LIFETIME } else { SILENCE_LIFETIME };
         self.expiry = self.is_service().then(|| now + lifetime);
     }
 
     /// Whether an answer that came this `way` is the best that there can be.
-    pub fn trusts(&self, way: Way) -> bool {
-        way == Way::Own || !self.answers_at_own_port
+    pub fn trusts(&self, way: PortChoice) -> bool {
+        way == PortChoice::Own || !self.answers_at_own_port
     }
 
     /// Handles a sibling's word that the peer is another user's.
     pub fn handle_private(&mut self) {
         if self.way.is_none() {
             self.peer_is_private = true;
-            self.settle(Way::Own);
+            self.settle(PortChoice::Own);
         }
     }
 
@@ -187,15 +192,15 @@ impl Contact {
     }
 
     /// Handles the host's report that nothing has the port of this `way`.
-    pub fn handle_refusal(&mut self, now: Instant, way: Way) {
-        if self.way.is_none() && way == Way::Own {
+    pub fn handle_refusal(&mut self, now: Instant, way: PortChoice) {
+        if self.way.is_none() && way == PortChoice::Own {
             self.enquiry.take_if(|_| !self.is_private && !self.is_known);
             return self.fall_back(now + SERVICE_LIFETIME);
         }
         if !self.is_service() {
             let is_evidence = match way {
-                Way::Own => self.answers_at_own_port || self.peer_is_private,
-                Way::Standard => !self.answers_at_own_port && !self.peer_is_private,
+                PortChoice::Own => self.answers_at_own_port || self.peer_is_private,
+                PortChoice::Standard => !self.answers_at_own_port && !self.peer_is_private,
             };
             if is_evidence {
                 self.doubt(now);
@@ -203,7 +208,7 @@ impl Contact {
         } else if self.way == Some(way) {
             (self.enquiry, self.expiry) = (None, Some(now));
             self.actions.push(Action::ReportRefused);
-            if way == Way::Own {
+            if way == PortChoice::Own {
                 self.fall_back(now + SERVICE_LIFETIME);
             }
         }
@@ -263,9 +268,10 @@ impl Contact {
         }
         let Some(enquiry) = &mut self.enquiry else {
             if self.watch.is_some_and(|at| at <= now) {
-                self.actions.push(Action::Ask(Way::Own));
-                self.actions
-                    .extend((!self.answers_at_own_port).then_some(Action::Ask(Way::Standard)));
+                self.actions.push(Action::Ask(PortChoice::Own));
+                self.actions.extend(
+                    (!self.answers_at_own_port).then_some(Action::Ask(PortChoice::Standard)),
+                );
                 self.enquire(now, RETRY);
             }
             return;
@@ -320,7 +326,7 @@ impl Contact {
     }
 
     fn ask_everywhere(&mut self, now: Instant) {
-        self.actions.extend([Action::Ask(Way::Own), Action::Ask(Way::Standard)]);
+        self.actions.extend([Action::Ask(PortChoice::Own), Action::Ask(PortChoice::Standard)]);
         self.actions.extend((!self.is_service()).then_some(Action::Knock));
         if let Some(enquiry) = &mut self.enquiry {
             enquiry.last_round = Some(now);
@@ -347,11 +353,11 @@ impl Contact {
     /// connection requests go there. What is assumed of a listener holds until `expiry`.
     fn fall_back(&mut self, expiry: Instant) {
         let is_private = (self.is_private || self.peer_is_private) && !self.is_service();
-        self.settle(if is_private { Way::Own } else { Way::Standard });
+        self.settle(if is_private { PortChoice::Own } else { PortChoice::Standard });
         self.expiry = self.is_service().then_some(expiry);
     }
 
-    fn settle(&mut self, way: Way) {
+    fn settle(&mut self, way: PortChoice) {
         if self.way.replace(way) != Some(way) {
             self.actions.push(Action::Settle(way));
         }

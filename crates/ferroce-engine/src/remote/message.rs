@@ -7,7 +7,7 @@ use ferroce_types::Instant;
 use ferroce_wire::{Header, Service};
 
 use super::ports::{NOBODY, Standing, port_of_block, port_of_service};
-use crate::blocks::{block_of, probe_number};
+use crate::blocks::{block_of, process_qp_number};
 
 /// Names this layout.
 const QKEY: u32 = 0x02fe_0c02;
@@ -44,7 +44,7 @@ impl Addressee {
 
 /// Which port of its recipient a packet goes to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Way {
+pub(super) enum PortChoice {
     Standard,
     Own,
 }
@@ -75,7 +75,7 @@ pub(super) struct Message {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Question {
     pub subject: Addressee,
-    pub way: Way,
+    pub way: PortChoice,
     /// Keeps those who have not seen the question from answering it.
     pub token: u64,
     pub asked_at: Instant,
@@ -89,11 +89,11 @@ impl Message {
             first: true,
             last: true,
             pkey: 0xffff,
-            destination_qp: probe_number(match recipient {
+            destination_qp: process_qp_number(match recipient {
                 Addressee::Block(block) => block,
                 _ => NOBODY,
             }),
-            source_qp: probe_number(self.block),
+            source_qp: process_qp_number(self.block),
             qkey: QKEY,
             ..Header::default()
         };
@@ -104,7 +104,7 @@ impl Message {
             Addressee::Service(port) => (true, port),
         };
         let Standing { has_standard_port, is_first, has_witness } = self.standing;
-        let flags = [has_standard_port, is_first, has_witness, way == Way::Own, is_service];
+        let flags = [has_standard_port, is_first, has_witness, way == PortChoice::Own, is_service];
         let mut bytes = [0; LENGTH];
         bytes[0] = self.kind as u8;
         bytes[1] = flags.iter().rfold(0, |bits, &flag| bits << 1 | u8::from(flag));
@@ -135,7 +135,7 @@ impl Message {
                 } else {
                     Addressee::Block(number)
                 },
-                way: if is_own { Way::Own } else { Way::Standard },
+                way: if is_own { PortChoice::Own } else { PortChoice::Standard },
                 token: u64::from_be_bytes(token),
                 asked_at: Instant(u64::from_be_bytes(*rest.first_chunk()?)),
             },

@@ -19,11 +19,10 @@ use ferroce_transport::{Outlet, Path, Turns};
 use ferroce_types::{Instant, QpType, Result};
 
 pub(crate) use self::message::Addressee;
-use self::message::Way;
+use self::message::PortChoice;
 pub use self::ports::{Gate, OWN_PORTS, SERVICE_PORTS, Standing, port_of_block, port_of_service};
 use self::table::{Key, Table};
 pub(crate) use self::table::{Verdict, unreachable_cause};
-use crate::cm::flow_of;
 use crate::{DropCause, Engine, Flow, Link, Parcel, Platform, lock};
 
 /// The top byte of every mark.
@@ -61,9 +60,9 @@ impl<P: Platform> Engine<P> {
         let now = self.platform().now();
         for key in table.keys_at(address) {
             table.update(self, key, |remote| match port {
-                None => remote.contact.handle_refusal(now, Way::Standard),
+                None => remote.contact.handle_refusal(now, PortChoice::Standard),
                 Some(port) if port == key.addressee.own_port() => {
-                    remote.contact.handle_refusal(now, Way::Own);
+                    remote.contact.handle_refusal(now, PortChoice::Own);
                 }
                 Some(_) => remote.contact.handle_network_proof(),
             });
@@ -151,7 +150,7 @@ impl<P: Platform> Engine<P> {
         table.host(flow.source).set_silent(now, !is_mark(qkey));
         if is_mark(qkey) && table.has_room() && table.reach(self, &back, addressee).is_ok() {
             table.update(self, Key::of(&back, addressee), |remote| {
-                remote.contact.handle_introduction(now, None, Way::Standard);
+                remote.contact.handle_introduction(now, None, PortChoice::Standard);
             });
         }
     }
@@ -159,7 +158,7 @@ impl<P: Platform> Engine<P> {
     /// Has the death of `peer` reported for `id`, if it is a ferroce process.
     pub(crate) fn watch_peer(&self, id: Id, peer: RemotePeer) {
         if is_mark(peer.mark) {
-            let (flow, addressee) = (flow_of(&peer.envelope), Addressee::Block(peer.block));
+            let (flow, addressee) = (peer.flow, Addressee::Block(peer.block));
             lock(&self.remotes.table).watch(self, id, &flow, addressee, peer.mark);
         }
     }

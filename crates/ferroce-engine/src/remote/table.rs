@@ -12,7 +12,7 @@ use ferroce_wire::Header;
 use rustc_hash::FxHashMap;
 
 use super::contact::{Action, Contact, SILENCE_LIFETIME};
-use super::message::{Addressee, Kind, Question, Way};
+use super::message::{Addressee, Kind, PortChoice, Question};
 use super::ports::{Gate, OWN_PORTS};
 use crate::{DropCause, Engine, Flow, Origin, Parcel, Platform};
 
@@ -61,7 +61,7 @@ pub(super) struct Remote<P: Platform> {
     gate: Arc<Gate>,
     /// The way that questions take.
     flow: Flow,
-    /// Those of its questions, for each [`Way`].
+    /// Those of its questions, for each [`PortChoice`].
     pub tokens: [u64; 2],
     links: Vec<KnownLink<P>>,
     held: Vec<(Header, Flow, Vec<u8>)>,
@@ -258,7 +258,7 @@ impl<P: Platform> Table<P> {
             self.watched.insert(id, (key, mark));
             self.update(engine, key, |remote| {
                 remote.watchers.insert((mark, id));
-                remote.contact.handle_introduction(now, None, Way::Standard);
+                remote.contact.handle_introduction(now, None, PortChoice::Standard);
                 remote.contact.set_watched(now, true);
             });
         }
@@ -286,18 +286,18 @@ impl<P: Platform> Table<P> {
         let (platform, reported) = (engine.platform(), self.verdicts.len());
         let (address, own_port) = (key.address, key.addressee.own_port());
         for action in std::mem::take(&mut remote.contact.actions) {
-            let ask = |recipient, way: Way| {
+            let ask = |recipient, way: PortChoice| {
                 let (token, asked_at) = (remote.tokens[way as usize], platform.now());
                 let question = Question { subject: key.addressee, way, token, asked_at };
                 engine.say(&remote.flow, recipient, way, Kind::Question, question);
             };
             match (action, key.addressee) {
                 (Action::Ask(way), recipient) => ask(recipient, way),
-                (Action::TestNetwork, _) => ask(Addressee::Host, Way::Own),
+                (Action::TestNetwork, _) => ask(Addressee::Host, PortChoice::Own),
                 (Action::Knock, _) => platform.knock(&engine.outbound(&remote.flow), own_port),
                 (Action::Settle(way), addressee) => {
                     tracing::debug!("{addressee:?} at {address} is reached at the {way:?} port");
-                    remote.gate.set_own(way == Way::Own);
+                    remote.gate.set_own(way == PortChoice::Own);
                     remote.release_held(engine);
                     remote.path.open();
                     engine.schedule_turns();

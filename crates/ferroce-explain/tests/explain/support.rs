@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use etherparse::PacketBuilder;
 use ferroce_explain::Summary;
-use ferroce_wire::icrc::Envelope;
+use ferroce_wire::icrc::PseudoHeader;
 use ferroce_wire::{Header, packet};
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
 
@@ -90,7 +90,7 @@ pub fn batch(from: u8, packets: &[(Header, &[u8])]) -> Vec<u8> {
     for (id, (header, data)) in (0..).zip(packets) {
         let mut bytes = packet::emit(header, data);
         let (source, destination) = ((source, 49152).into(), (destination, 4791).into());
-        Envelope::new(source, destination, bytes.len()).seal(id, &mut bytes);
+        PseudoHeader::new(source, destination, bytes.len()).seal(id, &mut bytes);
         payload.extend(bytes);
     }
     let builder = PacketBuilder::ethernet2([from; 6], [3 - from; 6]);

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 
 use ferroce_transport::{Fault, Gather, Memory};
-use ferroce_wire::icrc::Envelope;
+use ferroce_wire::icrc::PseudoHeader;
 use ferroce_wire::{Header, packet};
 
 use super::system::MAX_SENDS;
@@ -133,14 +133,14 @@ impl Batch {
     /// Writes the ICRCs. A packet's IPv4 ID will be its index in its datagram.
     pub fn seal(&mut self, source: SocketAddr, destination: SocketAddr) {
         for run in &self.runs {
-            let mut envelope = Envelope::new(source, destination, run.segment_size);
+            let mut pseudo_header = PseudoHeader::new(source, destination, run.segment_size);
             for (id, packet) in
                 (0..).zip(self.bytes[run.place.clone()].chunks_mut(run.segment_size))
             {
                 if packet.len() != run.segment_size {
-                    envelope = Envelope::new(source, destination, packet.len());
+                    pseudo_header = PseudoHeader::new(source, destination, packet.len());
                 }
-                envelope.seal(id, packet);
+                pseudo_header.seal(id, packet);
             }
         }
     }

@@ -6,7 +6,7 @@ use ferroce_engine::Flow;
 use ferroce_wire::grh::FLOW_LABEL_MASK;
 use libc::{SOL_IP, SOL_IPV6, SOL_UDP, c_int};
 
-use super::system::Receipt;
+use super::system::Ancillary;
 
 const WORD: usize = size_of::<usize>();
 const HEADER_LENGTH: usize = WORD + 8;
@@ -103,11 +103,11 @@ pub struct Facts {
 }
 
 impl Facts {
-    pub fn read(receipt: &Receipt) -> Option<Self> {
-        let source = read_address(&receipt.address)?;
-        let (mut target, mut segment_size) = (None, receipt.length);
+    pub fn read(ancillary: &Ancillary) -> Option<Self> {
+        let source = read_address(&ancillary.address)?;
+        let (mut target, mut segment_size) = (None, ancillary.length);
         let (mut hop_limit, mut traffic_class, mut flow_label) = (0, 0, 0);
-        for (level, name, value) in messages(receipt) {
+        for (level, name, value) in messages(ancillary) {
             let number = |offset| at(value, offset).map(u32::from_ne_bytes);
             match (level, name) {
                 (SOL_IP, libc::IP_PKTINFO) => {
@@ -135,12 +135,12 @@ impl Facts {
 }
 
 /// Where a packet went that drew "port unreachable", if this entry of an error queue says that.
-pub fn closed_port(receipt: &Receipt) -> Option<SocketAddr> {
-    let (.., error) = messages(receipt).find(|&(level, name, _)| {
+pub fn closed_port(ancillary: &Ancillary) -> Option<SocketAddr> {
+    let (.., error) = messages(ancillary).find(|&(level, name, _)| {
         matches!((level, name), (SOL_IP, libc::IP_RECVERR) | (SOL_IPV6, libc::IPV6_RECVERR))
     })?;
     let is_refusal = c_int::from_ne_bytes(at(error, 0)?) == libc::ECONNREFUSED;
-    let (destination, reporter) = (read_address(&receipt.address)?, error.get(16..)?);
+    let (destination, reporter) = (read_address(&ancillary.address)?, error.get(16..)?);
     // A router that reports this is a firewall, and knows nothing of the host's ports.
     let is_from_host = read_address(reporter)?.ip() == destination.ip();
     (is_refusal && is_from_host).then_some(destination)
@@ -148,8 +148,8 @@ pub fn closed_port(receipt: &Receipt) -> Option<SocketAddr> {
 
 /// The level, name and value of each control message.
 #[inline]
-fn messages(receipt: &Receipt) -> impl Iterator<Item = (c_int, c_int, &[u8])> {
-    let mut rest = receipt.control();
+fn messages(ancillary: &Ancillary) -> impl Iterator<Item = (c_int, c_int, &[u8])> {
+    let mut rest = ancillary.control();
     std::iter::from_fn(move || {
         let length = usize::from_ne_bytes(at(rest, 0)?);
         let [level, name] = [at(rest, WORD)?, at(rest, WORD + 4)?].map(c_int::from_ne_bytes);

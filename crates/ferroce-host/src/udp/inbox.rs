@@ -4,32 +4,32 @@ use std::net::SocketAddr;
 
 use ferroce_engine::{Arrival, Inbox, Origin};
 use ferroce_transport::Memory;
-use ferroce_wire::icrc::{Envelope, Senders};
+use ferroce_wire::icrc::{PseudoHeader, Senders};
 use ferroce_wire::{Header, packet};
 
 use super::control::Facts;
 use super::counters::Counters;
-use super::program::Probe;
-use super::system::{Receipt, SLOT_SIZE};
+use super::program::Beacon;
+use super::system::{Ancillary, SLOT_SIZE};
 
 /// The packets that one system call received. Each is checked when its turn comes.
 pub struct WireInbox<'a> {
     counters: &'a Counters,
     senders: &'a mut Senders,
     port: u16,
-    datagrams: std::iter::Zip<std::slice::Iter<'a, Receipt>, std::slice::Chunks<'a, u8>>,
+    datagrams: std::iter::Zip<std::slice::Iter<'a, Ancillary>, std::slice::Chunks<'a, u8>>,
     datagram: Option<Datagram<'a>>,
     packet: Option<(Header, &'a [u8])>,
     received: u64,
-    /// The steering probes that were among them.
-    pub(super) probes: Vec<Probe>,
+    /// The steering beacons that were among them.
+    pub(super) beacons: Vec<Beacon>,
 }
 
 /// The rest of a datagram, in which the kernel may have merged several packets of one flow.
 struct Datagram<'a> {
     facts: Facts,
     rest: &'a [u8],
-    envelope: Option<Envelope>,
+    pseudo_header: Option<PseudoHeader>,
     expected_id: u16,
 }
 
@@ -38,10 +38,10 @@ impl<'a> WireInbox<'a> {
         counters: &'a Counters,
         senders: &'a mut Senders,
         port: u16,
-        receipts: &'a [Receipt],
+        ancillaries: &'a [Ancillary],
         buffer: &'a [u8],
     ) -> Self {
-        let datagrams = receipts.iter().zip(buffer.chunks(SLOT_SIZE));
+        let datagrams = ancillaries.iter().zip(buffer.chunks(SLOT_SIZE));
         Self {
             counters,
             senders,
@@ -50,7 +50,7 @@ impl<'a> WireInbox<'a> {
             datagram: None,
             packet: None,
             received: 0,
-            probes: vec![],
+            beacons: vec![],
         }
     }
 
@@ -70,8 +70,8 @@ impl<'a> WireInbox<'a> {
                 }
                 Ok(_) => (self.counters.damaged)
                     .lose(1, format_args!("dropped a packet from {source}: its ICRC is wrong")),
-                Err(cause) => match Probe::parse(bytes) {
-                    Some(probe) => self.probes.push(probe),
+                Err(cause) => match Beacon::parse(bytes) {
+                    Some(beacon) => self.beacons.push(beacon),
                     None => (self.counters.malformed)
                         .lose(1, format_args!("dropped a packet from {source}: {cause}")),
                 },
@@ -82,11 +82,11 @@ impl<'a> WireInbox<'a> {
     }
 
     fn open_datagram(&mut self) -> Option<()> {
-        let (receipt, slot) = self.datagrams.next()?;
-        self.datagram = Facts::read(receipt).map(|facts| Datagram {
+        let (ancillary, slot) = self.datagrams.next()?;
+        self.datagram = Facts::read(ancillary).map(|facts| Datagram {
             facts,
-            rest: &slot[..receipt.length.min(slot.len())],
-            envelope: None,
+            rest: &slot[..ancillary.length.min(slot.len())],
+            pseudo_header: None,
             expected_id: 0,
         });
         if self.datagram.is_none() {
@@ -102,13 +102,18 @@ impl Datagram<'_> {
     #[inline]
     fn check(&mut self, senders: &mut Senders, port: u16, header: &Header, bytes: &[u8]) -> bool {
         let source = SocketAddr::new(self.facts.flow.source, self.facts.source_port);
-        let is_first = self.envelope.is_none();
-        let known = self.envelope.filter(|envelope| envelope.length() == bytes.len());
-        let envelope = self.envelope.insert(known.unwrap_or_else(|| {
-            Envelope::new(source, SocketAddr::new(self.facts.flow.destination, port), bytes.len())
+        let is_first = self.pseudo_header.is_none();
+        let known =
+            self.pseudo_header.filter(|pseudo_header| pseudo_header.length() == bytes.len());
+        let pseudo_header = self.pseudo_header.insert(known.unwrap_or_else(|| {
+            PseudoHeader::new(
+                source,
+                SocketAddr::new(self.facts.flow.destination, port),
+                bytes.len(),
+            )
         }));
         let expected = self.expected_id;
-        let id = envelope.check(expected, bytes);
+        let id = pseudo_header.check(expected, bytes);
         let id = id.filter(|&id| id == expected && !is_first || senders.admit(source, header, id));
         self.expected_id = id.unwrap_or(expected).wrapping_add(1);
         id.is_some()

@@ -23,9 +23,10 @@ mod witness;
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, TryLockError};
 
 use ferroce_engine::{Flow, Gate, Standing};
+use ferroce_types::sync::lock;
 use ferroce_types::{Result, error};
 use ferroce_wire::packet::UDP_PORT;
 use rustix::event::epoll::EventFlags;
@@ -194,8 +195,4 @@ fn port_from(setting: &OsStr) -> Result<u16> {
 /// Differs in a forked child too, which inherits the hasher's keys.
 fn random() -> u64 {
     RandomState::new().hash_one(std::time::Instant::now())
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -8,7 +8,7 @@ use ferroce_engine::{OWN_PORTS, Standing, port_of_block, port_of_service};
 use ferroce_types::{Errno, Result, error};
 use rustix::event::epoll::EventFlags;
 
-use super::program::Probe;
+use super::program::Beacon;
 use super::sender::Sender;
 use super::sockets::{Family, Inlet};
 use super::steering::Steering;
@@ -111,8 +111,8 @@ impl Ports {
         OwnPort(Arc::clone(self), port_of_service(port))
     }
 
-    pub fn handle_probe(&self, inlet: &Arc<Inlet>, probe: Probe) {
-        self.steer(|steering| steering.handle_probe(inlet, probe));
+    pub fn handle_beacon(&self, inlet: &Arc<Inlet>, beacon: Beacon) {
+        self.steer(|steering| steering.handle_beacon(inlet, beacon));
     }
 
     pub fn handle_misdelivery(&self) {

@@ -24,13 +24,13 @@ const SIDR_REP: u32 = 0x18;
 
 /// A datagram that goes to the socket at a given place, so that its sender can find its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Probe {
+pub struct Beacon {
     pub place: u32,
     /// Tells the sender's present round from all others.
     pub token: u64,
 }
 
-impl Probe {
+impl Beacon {
     /// No RoCE packet starts so.
     const MAGIC: [u8; 4] = *b"\xffFRC";
 
@@ -57,7 +57,7 @@ pub fn build(places: impl Iterator<Item = (u32, u32)>) -> Vec<sock_filter> {
 
     let mut program = vec![
         load(0),
-        branch(u32::from_be_bytes(Probe::MAGIC), 0, 2),
+        branch(u32::from_be_bytes(Beacon::MAGIC), 0, 2),
         load(4),
         return_value,
         // The block of an ordinary packet is the top of its queue pair number.

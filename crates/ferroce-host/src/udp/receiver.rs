@@ -8,7 +8,7 @@ use ferroce_wire::icrc::Senders;
 use super::control::closed_port;
 use super::inbox::WireInbox;
 use super::sockets::{Inlet, Source};
-use super::system::{self, MAX_RECEIVES, Receipt, SLOT_SIZE};
+use super::system::{self, Ancillary, MAX_RECEIVES, SLOT_SIZE};
 use super::watch_list::Watched;
 use super::{Wire, witness};
 
@@ -34,7 +34,7 @@ pub enum News<'a, 'b> {
 pub struct Receiver {
     /// Fresh from the kernel, so it takes no memory until it is used.
     buffer: Vec<u8>,
-    receipts: [Receipt; MAX_RECEIVES],
+    ancillaries: [Ancillary; MAX_RECEIVES],
     senders: Senders,
     polls: u64,
     /// Each with the poll at which it last had a packet, the latest first.
@@ -45,7 +45,7 @@ impl Receiver {
     pub fn new() -> Self {
         Self {
             buffer: vec![0; MAX_RECEIVES * SLOT_SIZE],
-            receipts: [Receipt::EMPTY; MAX_RECEIVES],
+            ancillaries: [Ancillary::EMPTY; MAX_RECEIVES],
             senders: Senders::default(),
             polls: 0,
             busy: Vec::new(),
@@ -125,17 +125,18 @@ impl Receiver {
         expects_many: bool,
         handle: &mut impl FnMut(News<'_, '_>),
     ) -> bool {
-        let Self { buffer, receipts, senders, .. } = self;
+        let Self { buffer, ancillaries, senders, .. } = self;
         let received = if expects_many {
-            system::receive(&inlet.socket, buffer, receipts)
+            system::receive(&inlet.socket, buffer, ancillaries)
         } else {
-            system::receive_one(&inlet.socket, buffer, &mut receipts[0], 0)
+            system::receive_one(&inlet.socket, buffer, &mut ancillaries[0], 0)
         };
         let Ok(count) = received else { return false };
         let counters = &wire.sender.counters;
-        let mut inbox = WireInbox::new(counters, senders, inlet.port, &receipts[..count], buffer);
+        let mut inbox =
+            WireInbox::new(counters, senders, inlet.port, &ancillaries[..count], buffer);
         wire.sender.round(|| handle(News::Packets(&mut inbox)));
-        inbox.probes.iter().for_each(|&probe| wire.ports.handle_probe(inlet, probe));
+        inbox.beacons.iter().for_each(|&beacon| wire.ports.handle_beacon(inlet, beacon));
         true
     }
 }
@@ -143,11 +144,12 @@ impl Receiver {
 /// Reads the ICMP errors that a socket's packets have drawn.
 fn read_errors(wire: &Wire, source: &Source, handle: &mut impl FnMut(News<'_, '_>)) {
     for _ in 0..MOST_ERRORS {
-        let mut receipt = Receipt::EMPTY;
-        if system::receive_one(&source.socket, &mut [], &mut receipt, libc::MSG_ERRQUEUE).is_err() {
+        let mut ancillary = Ancillary::EMPTY;
+        if system::receive_one(&source.socket, &mut [], &mut ancillary, libc::MSG_ERRQUEUE).is_err()
+        {
             break;
         }
-        if let Some(closed) = closed_port(&receipt) {
+        if let Some(closed) = closed_port(&ancillary) {
             let port = Some(closed.port()).filter(|&port| port != wire.sender.standard_port);
             wire.sender.round(|| handle(News::Closed(closed.ip(), port)));
         }

@@ -2,7 +2,7 @@
 //!
 //! The sockets that share a port form a list, and a [`program`] picks a place in it. The kernel
 //! does not say which place a socket has, and moves the last one into the gap when one closes. So a
-//! process sends a probe to each place over loopback, sees which comes back, publishes that place
+//! process sends a beacon to each place over loopback, sees which comes back, publishes that place
 //! in the directory, and rebuilds the program from all that is published.
 //!
 //! The first process has place 0, where all that is not published goes, and never moves. The others
@@ -17,7 +17,7 @@ use ferroce_engine::Flow;
 use ferroce_types::{Error, Result};
 
 use super::control::{Address, Control};
-use super::program::{self, Probe};
+use super::program::{self, Beacon};
 use super::sender::Sender;
 use super::sockets::{Family, Inlet};
 use super::system::Outgoing;
@@ -29,8 +29,8 @@ use crate::namespace::Namespace;
 /// The pause between rounds. It doubles while they find nothing new.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(640);
-/// Probes for places of processes that are coming or going.
-const SPARE_PROBES: u32 = 4;
+/// Beacons for places of processes that are coming or going.
+const SPARE_BEACONS: u32 = 4;
 
 /// One process's part in steering.
 #[derive(Debug)]
@@ -50,7 +50,7 @@ pub struct Steering {
 struct Seat {
     inlet: Arc<Inlet>,
     family: Family,
-    /// The token of the probes that have not come back yet.
+    /// The token of the beacons that have not come back yet.
     awaited: Option<u64>,
     place: u32,
     /// The process's own ports, which stand for its blocks and listeners, each with its name.
@@ -92,7 +92,7 @@ impl Steering {
         let joined = steering.list().and_then(|listing| {
             steering.is_first = listing.members == 1;
             // A newcomer is at the end.
-            steering.start_round(&listing, listing.members.saturating_sub(SPARE_PROBES))
+            steering.start_round(&listing, listing.members.saturating_sub(SPARE_BEACONS))
         });
         if let Err(error) = joined {
             tracing::info!("packets may take a detour through another process: {error}");
@@ -130,15 +130,16 @@ impl Steering {
         if has_moved { self.start_round(&listing, 0) } else { Ok(()) }
     }
 
-    /// Probes for places that do not exist may come back too, but after the true one.
-    pub fn handle_probe(&mut self, inlet: &Arc<Inlet>, probe: Probe) -> Result<()> {
-        let awaits =
-            |seat: &&mut Seat| seat.awaited == Some(probe.token) && Arc::ptr_eq(&seat.inlet, inlet);
+    /// Beacons for places that do not exist may come back too, but after the true one.
+    pub fn handle_beacon(&mut self, inlet: &Arc<Inlet>, beacon: Beacon) -> Result<()> {
+        let awaits = |seat: &&mut Seat| {
+            seat.awaited == Some(beacon.token) && Arc::ptr_eq(&seat.inlet, inlet)
+        };
         let Some(seat) = self.seats.iter_mut().find(awaits) else { return Ok(()) };
         seat.awaited = None;
-        if seat.place != probe.place {
-            tracing::debug!(family = ?seat.family, "this process has place {} at the UDP port", probe.place);
-            seat.place = probe.place;
+        if seat.place != beacon.place {
+            tracing::debug!(family = ?seat.family, "this process has place {} at the UDP port", beacon.place);
+            seat.place = beacon.place;
             seat.names.values_mut().for_each(|name| *name = None);
             self.pause = SHORTEST_PAUSE;
         }
@@ -154,16 +155,16 @@ impl Steering {
         is_due
     }
 
-    /// Probes the places from `first` on.
+    /// Sends beacons to the places from `first` on.
     fn start_round(&mut self, listing: &Listing, first: u32) -> Result<()> {
         for seat in &mut self.seats {
-            // Probes need a program to steer them. Without one, a newcomer would get anybody's packets.
+            // Beacons need a program to steer them. Without one, a newcomer would get anybody's packets.
             listing.install(seat)?;
             if !self.is_first {
                 let token = *seat.awaited.insert(random());
-                let mut places = first..listing.members + SPARE_PROBES;
+                let mut places = first..listing.members + SPARE_BEACONS;
                 let sent =
-                    places.try_for_each(|place| send(&self.sender, seat, Probe { place, token }));
+                    places.try_for_each(|place| send(&self.sender, seat, Beacon { place, token }));
                 // Loopback may lack one family's address.
                 sent.unwrap_or_else(|error| tracing::info!("packets may take a detour: {error}"));
             }
@@ -208,14 +209,14 @@ impl Listing {
     }
 }
 
-fn send(sender: &Sender, seat: &Seat, probe: Probe) -> Result<()> {
-    // With this source, a probe cannot leave by the default route if loopback is down.
+fn send(sender: &Sender, seat: &Seat, beacon: Beacon) -> Result<()> {
+    // With this source, a beacon cannot leave by the default route if loopback is down.
     let (source, destination) = (seat.family.loopback(), seat.family.loopback());
     let flow =
         Flow { source, destination, interface: 0, flow_label: 0, hop_limit: 1, traffic_class: 0 };
     let (address, control) =
         (Address::of_destination(&flow, seat.inlet.port), Control::of_flow(&flow));
-    let (address, control, bytes) = (address.as_slice(), control.as_slice(), &probe.emit());
+    let (address, control, bytes) = (address.as_slice(), control.as_slice(), &beacon.emit());
     let (socket, datagram) = (sender.source(seat.family, 0)?, Outgoing { address, control, bytes });
     system::send(&socket.socket, std::iter::once(datagram))
         .map(drop)

@@ -27,14 +27,14 @@ pub struct Outgoing<'a> {
 
 /// What came with a received datagram.
 #[derive(Clone, Copy)]
-pub struct Receipt {
+pub struct Ancillary {
     pub address: [u8; size_of::<libc::sockaddr_in6>()],
     control: [u8; 192],
     control_length: usize,
     pub length: usize,
 }
 
-impl Receipt {
+impl Ancillary {
     pub const EMPTY: Self = Self { address: [0; _], control: [0; _], control_length: 0, length: 0 };
 
     pub fn control(&self) -> &[u8] {
@@ -67,23 +67,23 @@ pub fn send<'a>(
 pub fn receive(
     socket: &Descriptor,
     buffer: &mut [u8],
-    receipts: &mut [Receipt; MAX_RECEIVES],
+    ancillaries: &mut [Ancillary; MAX_RECEIVES],
 ) -> io::Result<usize> {
     let mut vectors = [const { MaybeUninit::uninit() }; MAX_RECEIVES];
     let mut places = vectors.iter_mut().zip(buffer.chunks_exact_mut(SLOT_SIZE));
-    let mut headers = receipts.each_mut().map(|receipt| {
-        let (vector, slot) = places.next().expect("the buffer has a slot for each receipt");
+    let mut headers = ancillaries.each_mut().map(|ancillary| {
+        let (vector, slot) = places.next().expect("the buffer has a slot for each ancillary");
         let vector = vector.write(io_vector(slot));
-        message_header(&raw mut receipt.address, &raw mut receipt.control, vector)
+        message_header(&raw mut ancillary.address, &raw mut ancillary.control, vector)
     });
     // SAFETY: each header points to memory of the stated size that we borrow exclusively.
     let count = checked(|| unsafe {
         let (raw, no_timeout) = (socket.as_raw_fd(), std::ptr::null::<libc::timespec>());
         libc::syscall(libc::SYS_recvmmsg, raw, headers.as_mut_ptr(), MAX_RECEIVES, 0, no_timeout)
     })?;
-    for (receipt, header) in receipts.iter_mut().zip(&headers).take(count) {
-        receipt.length = header.msg_len as usize;
-        receipt.control_length = header.msg_hdr.msg_controllen as _;
+    for (ancillary, header) in ancillaries.iter_mut().zip(&headers).take(count) {
+        ancillary.length = header.msg_len as usize;
+        ancillary.control_length = header.msg_hdr.msg_controllen as _;
     }
     Ok(count)
 }
@@ -92,17 +92,17 @@ pub fn receive(
 pub fn receive_one(
     socket: &Descriptor,
     slot: &mut [u8],
-    receipt: &mut Receipt,
+    ancillary: &mut Ancillary,
     flags: c_int,
 ) -> io::Result<usize> {
     let mut vector = io_vector(slot);
     let mut header =
-        message_header(&raw mut receipt.address, &raw mut receipt.control, &mut vector).msg_hdr;
+        message_header(&raw mut ancillary.address, &raw mut ancillary.control, &mut vector).msg_hdr;
     // SAFETY: the header points to memory of the stated size that we borrow exclusively.
-    receipt.length = checked(|| unsafe {
+    ancillary.length = checked(|| unsafe {
         libc::syscall(libc::SYS_recvmsg, socket.as_raw_fd(), &raw mut header, flags)
     })?;
-    receipt.control_length = header.msg_controllen as _;
+    ancillary.control_length = header.msg_controllen as _;
     Ok(1)
 }
 

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use ferroce_subnet::Subnet;
 use ferroce_types::cm::PortSpace;
-use ferroce_wire::icrc::Envelope;
+use ferroce_wire::icrc::PseudoHeader;
 use ferroce_wire::mad::sa::SaMad;
 use ferroce_wire::mad::{CmMad, MadHeader};
 use ferroce_wire::private_data::{self, Endpoints};
@@ -50,11 +50,11 @@ pub fn parsers(bytes: &[u8]) -> usize {
 /// A receiver must work out whichever IPv4 ID the sender had.
 fn check_icrc(packet: &[u8]) {
     let [source, destination] = [1, 2].map(|host| SocketAddr::from(([192, 0, 2, host], 4791)));
-    let (envelope, mut packet) =
-        (Envelope::new(source, destination, packet.len()), packet.to_vec());
+    let (pseudo_header, mut packet) =
+        (PseudoHeader::new(source, destination, packet.len()), packet.to_vec());
     let id = u16::from_le_bytes([packet[10], packet[11]]);
-    envelope.seal(id, &mut packet);
-    assert_eq!(envelope.check(0, &packet), Some(id));
+    pseudo_header.seal(id, &mut packet);
+    assert_eq!(pseudo_header.check(0, &packet), Some(id));
 }
 
 fn padded<const LENGTH: usize>(bytes: &[u8]) -> [u8; LENGTH] {

@@ -99,8 +99,8 @@ impl Scenario {
         use EventKind as Kind;
         use Phase::*;
 
-        let Event { id, kind, status, private_data, receipt, .. } = event;
-        drop(receipt);
+        let Event { id, kind, status, private_data, unacknowledged, .. } = event;
+        drop(unacknowledged);
         let sender = private_data.first_chunk().map(|bytes| u16::from_le_bytes(*bytes).into());
         if kind == Kind::ConnectRequest {
             return self.handle_request(process, id, sender.expect("a request has private data"));

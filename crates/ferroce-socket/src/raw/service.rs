@@ -11,12 +11,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use std::{io, mem, ptr, thread};
+use std::{io, mem, thread};
 
 use ferroce::Backend;
 use ferroce::cm::{Event, EventChannel, Id};
 use ferroce_host::descriptor::Descriptor;
 use ferroce_host::fork::PerProcess;
+use ferroce_host::shield::without_signals;
 use ferroce_host::{Layer, before_goodbye};
 use rustix::buffer::spare_capacity;
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
@@ -262,18 +263,5 @@ impl Source for EventChannel {
                 handler.handle_event(event, registry);
             }
         }
-    }
-}
-
-/// A thread that `start` makes takes none of the program's signals.
-fn without_signals<T>(start: impl FnOnce() -> T) -> T {
-    // SAFETY: the sets are plain data, and only this thread's mask changes.
-    unsafe {
-        let (mut all, mut before): (libc::sigset_t, libc::sigset_t) = mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let started = start();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-        started
     }
 }

@@ -220,7 +220,7 @@ fn a_flood_of_requests_takes_bounded_memory() {
             request.service_id = 0x0106_0000 + 7471 + u64::from(is_marker);
             let mad = CmMad { transaction: 1, modifier: 0, message: request.clone().into() }.emit();
             let mut bytes = packet::emit(&header, &mad);
-            icrc::Envelope::new(ends[0], ends[1], bytes.len()).seal(0, &mut bytes);
+            icrc::PseudoHeader::new(ends[0], ends[1], bytes.len()).seal(0, &mut bytes);
             socket.send_to(&bytes, ends[1]).unwrap();
             if is_marker {
                 socket.recv(&mut [0; 512]).unwrap();

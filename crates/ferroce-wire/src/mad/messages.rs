@@ -52,11 +52,11 @@ layout! {
         /// READs and atomics that the sender serves at once.
         responder_resources: u8 = [35, 0, 8],
         /// For reliable datagrams.
-        local_context: u32 = [36, 0, 24],
+        local_eecn: u32 = [36, 0, 24],
         /// READs and atomics that the sender issues at once.
         initiator_depth: u8 = [39, 0, 8],
         /// For reliable datagrams.
-        remote_context: u32 = [40, 0, 24],
+        remote_eecn: u32 = [40, 0, 24],
         /// How long the receiver may take to answer.
         remote_response_timeout: u8 = [43, 0, 5],
         /// The transport: see [`qp_type`](Self::qp_type).
@@ -74,7 +74,7 @@ layout! {
         /// The path MTU's code.
         mtu: u8 = [50, 0, 4],
         /// For reliable datagrams.
-        context_exists: bool = [50, 4, 1],
+        rdc_exists: bool = [50, 4, 1],
         /// The receiver's RNR retry count.
         rnr_retry_count: u8 = [50, 5, 3],
         /// How often either side may resend a message.
@@ -92,7 +92,7 @@ layout! {
     }
 
     /// MRA: a message has arrived, and its answer will take longer. Table 107.
-    pub struct Receipt {
+    pub struct MessageReceipt {
         /// The sender's communication ID.
         local_id: u32 = [0, 0, 32],
         /// The receiver's.
@@ -136,7 +136,7 @@ layout! {
         /// See [`vendor_id`](Self::vendor_id).
         vendor_high: u8 = [15, 0, 8],
         /// The sender's queue pair, if it is an XRC target.
-        local_context: u32 = [16, 0, 24],
+        local_eecn: u32 = [16, 0, 24],
         /// See [`vendor_id`](Self::vendor_id).
         vendor_middle: u8 = [19, 0, 8],
         /// The first sequence number that the sender expects.

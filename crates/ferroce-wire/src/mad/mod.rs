@@ -12,7 +12,7 @@ pub use codes::{RejectReason, SidrStatus, Subject};
 pub use header::MadHeader;
 use layout::Field;
 pub use messages::{
-    DisconnectReply, DisconnectRequest, Path, ReadyToUse, Receipt, Reject, Reply, Request,
+    DisconnectReply, DisconnectRequest, MessageReceipt, Path, ReadyToUse, Reject, Reply, Request,
     SidrReply, SidrRequest,
 };
 
@@ -109,7 +109,7 @@ macro_rules! messages {
 
 messages! {
     Request = 0x10 "REQ",
-    Receipt = 0x11 "MRA",
+    MessageReceipt = 0x11 "MRA",
     Reject = 0x12 "REJ",
     Reply = 0x13 "REP",
     ReadyToUse = 0x14 "RTU",

@@ -9,7 +9,7 @@ const SELFISH: Duration = Duration::from_micros(10);
 /// After so many waits in a row that outlast their spin, the peer is slow or the host is busy.
 const MISSES_ALLOWED: u32 = 4;
 /// Then only one wait in so many spins, to find out whether that is still so.
-const PROBE_INTERVAL: u32 = 32;
+const TRIAL_INTERVAL: u32 = 32;
 
 /// A pipe's limit on spinning, and its recent luck.
 pub(super) struct Spinner {
@@ -26,7 +26,7 @@ impl Spinner {
     #[inline]
     pub fn start(&self, most: Duration) -> Spin<'_> {
         let misses = self.misses.load(Relaxed);
-        let pays = misses < MISSES_ALLOWED || misses.is_multiple_of(PROBE_INTERVAL);
+        let pays = misses < MISSES_ALLOWED || misses.is_multiple_of(TRIAL_INTERVAL);
         let limit = if pays { self.limit.min(most) } else { Duration::ZERO };
         Spin { misses: &self.misses, start: Instant::now(), limit }
     }
@@ -66,7 +66,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn spinning_stops_when_it_does_not_pay_and_resumes_when_a_probe_does() {
+    fn spinning_stops_when_it_does_not_pay_and_resumes_when_a_trial_does() {
         let spinner = Spinner::new(Duration::from_nanos(1));
         let miss = |_: &u32| {
             let spin = spinner.start(Duration::MAX);

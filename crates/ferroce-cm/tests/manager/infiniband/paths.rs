@@ -129,7 +129,7 @@ fn both_ends_get_the_alternate_path_and_mads_follow_a_migration() {
     }
     call!(world.client, notify(client, AsyncEventKind::PathMigrated)).unwrap();
     call!(world.client, disconnect(client)).unwrap();
-    assert_eq!(world.client.sent().envelope.destination.to_string(), "198.18.1.2");
+    assert_eq!(world.client.sent().flow.destination.to_string(), "198.18.1.2");
 }
 
 #[test]

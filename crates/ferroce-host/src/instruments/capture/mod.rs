@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use ferroce_engine::{Flow, Recorder};
 use ferroce_types::{Mtu, Result};
-use ferroce_wire::icrc::Envelope;
+use ferroce_wire::icrc::PseudoHeader;
 use ferroce_wire::{Header, grh, packet};
 use rustix::fs::OFlags;
 
@@ -89,8 +89,12 @@ fn frame(flow: &Flow, header: &Header, payload: &[u8]) -> Vec<u8> {
 
     let (from, to) = (grh::source_port(flow_label), packet::UDP_PORT);
     let mut packet = packet::emit(header, payload);
-    Envelope::new(SocketAddr::new(source, from), SocketAddr::new(destination, to), packet.len())
-        .seal(0, &mut packet);
+    PseudoHeader::new(
+        SocketAddr::new(source, from),
+        SocketAddr::new(destination, to),
+        packet.len(),
+    )
+    .seal(0, &mut packet);
     let length = (UDP_HEADER_LENGTH + packet.len()) as u16;
     // Only IPv6 needs a checksum. It covers the addresses, the length and the protocol too.
     let fields = [from, to, length, length, libc::IPPROTO_UDP as u16].map(u16::to_be_bytes);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ferroce_engine::{Flow, Gate, Origin, Parcel, port_of_block};
 use ferroce_transport::{Fault, Gather, Outlet, Piece};
 use ferroce_types::{Errno, Mtu, RemoteAddress, Tag};
-use ferroce_wire::icrc::Envelope;
+use ferroce_wire::icrc::PseudoHeader;
 use ferroce_wire::{Header, Operation, Psn, packet};
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SocketType};
 
@@ -102,8 +102,8 @@ fn ids_on_the_wire(prepare: impl FnOnce(&WireLink)) -> Vec<u16> {
             let word = |at: usize| u16::from_be_bytes([buffer[at], buffer[at + 1]]);
             let source = SocketAddr::new(ip("192.0.2.1"), word(20));
             let destination = SocketAddr::new(ip("192.0.2.2"), packet::UDP_PORT);
-            let envelope = Envelope::new(source, destination, length - 28);
-            assert_eq!(envelope.check(0, &buffer[28..length]), Some(word(4)));
+            let pseudo_header = PseudoHeader::new(source, destination, length - 28);
+            assert_eq!(pseudo_header.check(0, &buffer[28..length]), Some(word(4)));
             assert_eq!(word(6), 0x4000, "the flags say not to fragment");
             ids.push(word(4));
         }
@@ -153,7 +153,8 @@ fn bad_packets_are_counted_and_any_id_is_accepted() {
     let socket = here.enter(|| UdpSocket::bind("192.0.2.1:50000")).unwrap().unwrap();
     let destination: SocketAddr = "192.0.2.2:4791".parse().unwrap();
     let mut good = packet::emit(&datagram(0x5001), b"hello");
-    Envelope::new(socket.local_addr().unwrap(), destination, good.len()).seal(0xbeef, &mut good);
+    PseudoHeader::new(socket.local_addr().unwrap(), destination, good.len())
+        .seal(0xbeef, &mut good);
     let mut damaged = good.clone();
     damaged[20] ^= 1;
     for bytes in [&[][..], &[1, 2, 3], &[0x1f; 40], &damaged, &good] {

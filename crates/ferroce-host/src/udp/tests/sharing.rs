@@ -95,7 +95,7 @@ fn replies_reach_the_owner_of_their_id_and_requests_their_listener() {
 }
 
 #[test]
-fn a_lone_process_sends_no_probe() {
+fn a_lone_process_sends_no_beacon() {
     let lab = Lab::new();
     let member = join(&lab, 1);
     member.wire.handle_misdelivery();

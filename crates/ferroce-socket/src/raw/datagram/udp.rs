@@ -14,7 +14,7 @@ use crate::raw::{Error, Result, failure};
 pub struct Udp {
     socket: Descriptor,
     /// Never sends. Connecting it asks the routing table of the socket's own network namespace.
-    probe: Descriptor,
+    route_finder: Descriptor,
     is_ipv6: bool,
 }
 
@@ -26,7 +26,7 @@ impl Udp {
             Descriptor::open(|| net::socket_with(family, SocketType::DGRAM, flags, None))
                 .map_err(|error| Error::system("making a UDP socket", error))
         };
-        Ok(Self { socket: open()?, probe: open()?, is_ipv6 })
+        Ok(Self { socket: open()?, route_finder: open()?, is_ipv6 })
     }
 
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
@@ -52,11 +52,11 @@ impl Udp {
         }
         if own.ip().is_unspecified() {
             // A socket keeps its source address until it is disconnected.
-            net::connect_unspec(&self.probe)
-                .and_then(|()| net::connect(&self.probe, &self.outward(peer)))
+            net::connect_unspec(&self.route_finder)
+                .and_then(|()| net::connect(&self.route_finder, &self.outward(peer)))
                 .map_err(|error| Error::system(format_args!("finding a route to {peer}"), error))?;
             let port = own.port();
-            own = name_of(&self.probe)?;
+            own = name_of(&self.route_finder)?;
             own.set_port(port);
         }
         Ok(canonical(own))

@@ -7,7 +7,7 @@ use std::os::unix::process::ExitStatusExt;
 use ferroce_explain::file::{self, Frame};
 use ferroce_explain::frame::{self, Address, Content, Datagram};
 use ferroce_tests::{Host, Packets, Signal, ferroce_binary, repository, stage};
-use ferroce_wire::icrc::Envelope;
+use ferroce_wire::icrc::PseudoHeader;
 
 use super::run;
 
@@ -42,7 +42,10 @@ fn check(host: &Host, address: IpAddr) {
         let end = |ip: Address, port| SocketAddr::new(ip.to_string().parse().unwrap(), port);
         let source = end(source, udp.header.source_port());
         let destination = end(destination, udp.header.destination_port());
-        assert_eq!(Envelope::new(source, destination, captured.len()).check(0, captured), Some(0));
+        assert_eq!(
+            PseudoHeader::new(source, destination, captured.len()).check(0, captured),
+            Some(0)
+        );
         true
     };
     file::read(fs::File::open(&file).unwrap(), check_icrc).unwrap();
