@@ -39,13 +39,18 @@ pub trait Environment {
     fn claim_port(&mut self, binding: &Binding) -> Result<()>;
     /// Withdraws a claim.
     fn release_port(&mut self, binding: &Binding);
-    /// Takes a block of ephemeral ports that no process draws from yet. `None` if none is left.
-    fn claim_port_block(&mut self, space: PortSpace) -> Result<Option<RangeInclusive<u16>>>;
+    /// Takes about `size` ephemeral ports that no process draws from yet. `None` if none is left.
+    fn claim_port_block(
+        &mut self,
+        space: PortSpace,
+        size: u32,
+    ) -> Result<Option<RangeInclusive<u16>>>;
     /// Gives a block back.
     fn release_port_block(&mut self, space: PortSpace, block: RangeInclusive<u16>);
-    /// Whether another process has claimed a port of one of this process's blocks. Asked for each
-    /// ephemeral port that is handed out.
-    fn is_port_claimed(&mut self, space: PortSpace, port: u16) -> bool;
+    /// Keeps other processes from a port of one of this process's blocks, unless one has bound it.
+    fn occupy_port(&mut self, space: PortSpace, port: u16) -> bool;
+    /// Says that no id has this port any more.
+    fn vacate_port(&mut self, space: PortSpace, port: u16);
     /// Whether another process listens on this port, at any address of `interface`. Asked only to
     /// choose the reason for refusing a request.
     fn has_listener(&mut self, space: PortSpace, port: u16, interface: u32) -> bool;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ferroce_transport::{Memory, Message, Outlet, Payload, Piece};
 use ferroce_types::{Flow, Instant, Mtu, Result, Route};
+use ferroce_types::cm::PortSpace;
 use ferroce_wire::{Header, Psn};
 
 use crate::{Engine, Gate, Standing};
@@ -48,6 +49,11 @@ pub trait Platform: Sized + Send + Sync + 'static {
     fn claimed_names(&self, prefix: &str) -> Result<Vec<String>>;
     /// Whether anybody has asked after the claim's name since the last call.
     fn was_sought(&self, claim: &Self::Claim) -> bool;
+    /// Shows the host that this process uses a port, and returns whether no other one does. Unlike
+    /// a claim, that takes no descriptor.
+    fn occupy_port(&self, space: PortSpace, port: u16) -> bool;
+    /// Undoes that.
+    fn vacate_port(&self, space: PortSpace, port: u16);
     /// The link to the process that has `name`, if any. It may be this process.
     fn local_link(&self, name: &str) -> Result<Option<Self::Link>>;
 

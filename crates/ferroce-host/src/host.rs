@@ -10,6 +10,7 @@ use ferroce_engine::{
 };
 use ferroce_link::{AnyLink, LocalLink, Progress, Round, System};
 use ferroce_subnet::Subnet;
+use ferroce_types::cm::PortSpace;
 use ferroce_types::{Instant, Result, Route};
 
 use crate::alarm::now;
@@ -208,6 +209,14 @@ impl Platform for Host {
 
     fn was_sought(&self, claim: &Claim) -> bool {
         matches!(&claim.0, Held::Name(_, listener) if self.wakers.switchboard.was_sought(listener))
+    }
+
+    fn occupy_port(&self, space: PortSpace, port: u16) -> bool {
+        self.namespace.occupy(u32::from(space as u16) << 16 | u32::from(port))
+    }
+
+    fn vacate_port(&self, space: PortSpace, port: u16) {
+        self.namespace.vacate(u32::from(space as u16) << 16 | u32::from(port));
     }
 
     fn local_link(&self, name: &str) -> Result<Option<HostLink>> {

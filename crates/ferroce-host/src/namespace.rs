@@ -46,6 +46,33 @@ impl Namespace {
         Self::current_id().map(|id| id == self.id || id == self.cookie)
     }
 
+    /// Shows other processes that this one uses `number`, and returns whether none of them does.
+    ///
+    /// It is a shared lock on that byte of the namespace's file. The kernel joins neighbouring
+    /// locks, and drops them when the process ends. With no such file, nobody is shown anything.
+    pub(crate) fn occupy(&self, number: u32) -> bool {
+        self.lock(libc::F_OFD_SETLK, libc::F_RDLCK, number);
+        self.lock(libc::F_OFD_GETLK, libc::F_WRLCK, number) != Some(libc::F_RDLCK)
+    }
+
+    pub(crate) fn vacate(&self, number: u32) {
+        self.lock(libc::F_OFD_SETLK, libc::F_UNLCK, number);
+    }
+
+    fn lock(&self, command: libc::c_int, kind: libc::c_int, byte: u32) -> Option<libc::c_int> {
+        let mut range = libc::flock {
+            l_type: kind as _,
+            l_whence: 0,
+            l_start: byte.into(),
+            l_len: 1,
+            l_pid: 0,
+        };
+        // SAFETY: these commands take that struct.
+        let answer =
+            unsafe { libc::fcntl(self.handle.as_ref()?.as_raw_fd(), command, &raw mut range) };
+        (answer == 0).then_some(range.l_type.into())
+    }
+
     /// Makes a non-blocking socket in it.
     pub fn socket(
         &self,

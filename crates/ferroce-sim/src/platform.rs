@@ -9,6 +9,7 @@ use ferroce_engine::{
     Engine, Flow, Gate, Invitation, Platform, Poller, PortPolicy, Signal, Standing,
 };
 use ferroce_link::{AnyLink, Habits, LocalLink, Progress, Round, System};
+use ferroce_types::cm::PortSpace;
 use ferroce_types::{Instant, Result, Route, ensure};
 
 use crate::local::{Bell, Connection};
@@ -184,6 +185,18 @@ impl Platform for Sim {
         let mut world = lock(&self.world);
         let holder = world.host_of(self.process).names.get_mut(name);
         holder.is_some_and(|holder| std::mem::take(&mut holder.was_sought))
+    }
+
+    fn occupy_port(&self, space: PortSpace, port: u16) -> bool {
+        let mut world = lock(&self.world);
+        let host = world.processes[self.process].host;
+        world.processes[self.process].ports.insert((space as u16, port));
+        let living = world.processes.iter().filter(|it| it.host == host && !it.is_dead);
+        living.filter(|it| it.ports.contains(&(space as u16, port))).count() <= 1
+    }
+
+    fn vacate_port(&self, space: PortSpace, port: u16) {
+        lock(&self.world).processes[self.process].ports.remove(&(space as u16, port));
     }
 
     fn local_link(&self, name: &str) -> Result<Option<SimLink>> {

@@ -91,6 +91,8 @@ pub struct Holder {
 
 #[derive(Default)]
 pub struct ProcessState {
+    /// The ports that it occupies, with their spaces.
+    pub ports: std::collections::BTreeSet<(u16, u16)>,
     pub host: usize,
     pub is_dead: bool,
     pub is_stopped: bool,

@@ -1,11 +1,14 @@
 /* An all-to-all and an all-reduce at several sizes, with every element checked. */
+#include <malloc.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+static int turn;
+
 static long element(int from, int to, int index)
 {
-	return (from * 1000L + to) * 1000003 + index;
+	return (from * 1000L + to) * 1000003 + index + turn;
 }
 
 int main(int count, char **arguments)
@@ -16,7 +19,11 @@ int main(int count, char **arguments)
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
 
-	for (int length = 1; length <= 1 << 15; length *= 32) {
+	/* The largest buffers are unmapped and come back at the same addresses. A registration cache
+	 * whose hooks missed that would go on using the old pages. */
+	mallopt(M_MMAP_THRESHOLD, 128 << 10);
+	for (turn = 0; turn < 6; turn++) {
+		int length = 1 << 5 * (turn < 3 ? turn : 3);
 		long *sent = calloc((size_t)length * ranks, sizeof(long));
 		long *got = calloc((size_t)length * ranks, sizeof(long));
 		for (int i = 0; i < length * ranks; i++)

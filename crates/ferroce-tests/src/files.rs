@@ -98,13 +98,22 @@ fn install(command: impl AsRef<Path>) -> String {
 
 /// Compiles `c/NAME.c`, or all of `c/NAME/*.c`, of this crate, and returns the program's path.
 pub fn c_program(name: &str) -> String {
+    c_program_with(name, "")
+}
+
+/// As [`c_program`], with more options for the compiler.
+pub fn c_program_with(name: &str, options: &str) -> String {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("c").join(name);
-    compile_c(&if path.is_dir() { path } else { path.with_extension("c") })
+    compile(&if path.is_dir() { path } else { path.with_extension("c") }, options)
 }
 
 /// Compiles a C file, or a directory of them, against the system's RDMA libraries, once.
 pub fn compile_c(source: &Path) -> String {
-    static PROGRAMS: Mutex<BTreeMap<PathBuf, String>> = Mutex::new(BTreeMap::new());
+    compile(source, "")
+}
+
+fn compile(source: &Path, options: &str) -> String {
+    static PROGRAMS: Mutex<BTreeMap<(PathBuf, String), String>> = Mutex::new(BTreeMap::new());
     let mut programs = PROGRAMS.lock().unwrap_or_else(PoisonError::into_inner);
     let compile = || {
         let mut sources = match fs::read_dir(source) {
@@ -117,6 +126,7 @@ pub fn compile_c(source: &Path) -> String {
         build(
             Command::new("cc")
                 .args(["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"])
+                .args(options.split_whitespace())
                 .args(sources)
                 .args(["-Wl,--as-needed", "-lrdmacm", "-libverbs", "-libumad", "-o"])
                 .arg(&program),
@@ -124,7 +134,7 @@ pub fn compile_c(source: &Path) -> String {
         fs::set_permissions(&program, Permissions::from_mode(0o755)).unwrap();
         program.display().to_string()
     };
-    programs.entry(source.to_owned()).or_insert_with(compile).clone()
+    programs.entry((source.to_owned(), options.to_owned())).or_insert_with(compile).clone()
 }
 
 fn build(command: &mut Command) {

@@ -27,7 +27,8 @@ mod waiting;
 
 pub use capture::{Capture, Packets};
 pub use files::{
-    c_program, compile_c, example, ferroce_binary, repository, scratch_directory, stage,
+    c_program, c_program_with, compile_c, example, ferroce_binary, repository, scratch_directory,
+    stage,
 };
 pub use host::{Host, UNPRIVILEGED_USER};
 pub use job::Job;

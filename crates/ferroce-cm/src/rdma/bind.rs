@@ -7,6 +7,7 @@ use ferroce_types::{QpType, Result, bail, ensure};
 
 use super::address::{device_with, interface_with, ip_address, is_link_local, scope_of, scoped};
 use super::endpoint::State;
+use super::infiniband::is_wildcard;
 use super::{Id, IdOption, Manager};
 use crate::{Binding, BindingMode, Environment};
 
@@ -22,7 +23,7 @@ impl Manager {
     ) -> Result<()> {
         self.endpoints.live(id)?.expect(&[State::Idle])?;
         match address {
-            Address::Ib(address) if environment.subnet().is_some() => {
+            Address::Ib(address) if environment.subnet().is_some() || is_wildcard(address.gid) => {
                 self.bind_native(environment, id, address)
             }
             _ => self.bind_idle(environment, id, ip_address(address)?, None),

@@ -153,15 +153,6 @@ impl Ports {
 
     fn remove(&mut self, environment: &mut dyn Environment, lease: &Lease) {
         let binding = lease.binding;
-        if lease.is_claimed()
-            && let Some(count) = self.claims.get_mut(&binding)
-        {
-            *count -= 1;
-            if *count == 0 {
-                self.claims.remove(&binding);
-                environment.release_port(&binding);
-            }
-        }
         let Some(holders) = self.holders.get_mut(&key(&binding)) else { return };
         match lease.tuple() {
             Some(tuple) => _ = self.tuples.remove(&tuple),
@@ -173,6 +164,16 @@ impl Ports {
         });
         if holders.bindings.is_empty() {
             self.holders.remove(&key(&binding));
+            environment.vacate_port(binding.space, binding.address.port());
+        }
+        if lease.is_claimed()
+            && let Some(count) = self.claims.get_mut(&binding)
+        {
+            *count -= 1;
+            if *count == 0 {
+                self.claims.remove(&binding);
+                environment.release_port(&binding);
+            }
         }
     }
 }

@@ -125,6 +125,20 @@ fn ephemeral_ports_skip_bound_ones_run_out_and_come_back() {
 }
 
 #[test]
+fn a_port_that_was_given_up_is_not_drawn_next_and_lasting_ones_hold_few_blocks() {
+    let mut side = process();
+    let mut last = 0;
+    for round in 0..2000 {
+        let id = side.bind(&[], "0.0.0.0:0").unwrap();
+        assert_ne!(std::mem::replace(&mut last, side.source(id).port()), last);
+        if round % 500 != 0 {
+            call!(side, destroy_id(id)).unwrap();
+        }
+    }
+    assert!(side.host.port_blocks.len() <= 5);
+}
+
+#[test]
 fn ephemeral_ports_are_shared_between_destinations_only() {
     let mut side = process();
     side.host.ephemeral = 40000..=40099;

@@ -181,7 +181,11 @@ impl Environment for Host {
         self.claims.remove(index.expect("only claims are released"));
     }
 
-    fn claim_port_block(&mut self, space: PortSpace) -> Result<Option<RangeInclusive<u16>>> {
+    fn claim_port_block(
+        &mut self,
+        space: PortSpace,
+        _: u32,
+    ) -> Result<Option<RangeInclusive<u16>>> {
         let mut firsts = self.ephemeral.clone().step_by(BLOCK_SIZE);
         let first = firsts.find(|&first| !self.port_blocks.contains(&(space, first)));
         self.port_blocks.extend(first.map(|first| (space, first)));
@@ -193,8 +197,10 @@ impl Environment for Host {
         self.port_blocks.swap_remove(index.expect("only claimed blocks are released"));
     }
 
-    fn is_port_claimed(&mut self, space: PortSpace, port: u16) -> bool {
-        self.foreign.iter().any(|other| (other.space, other.address.port()) == (space, port))
+    fn vacate_port(&mut self, _: PortSpace, _: u16) {}
+
+    fn occupy_port(&mut self, space: PortSpace, port: u16) -> bool {
+        !self.foreign.iter().any(|other| (other.space, other.address.port()) == (space, port))
     }
 
     fn has_listener(&mut self, space: PortSpace, port: u16, _interface: u32) -> bool {

@@ -1,7 +1,8 @@
 //! This process's claims on the host's ports.
 //!
 //! A process takes its name first and then reads the others', so of two that conflict at least one
-//! sees the other. Nobody ever has to answer.
+//! sees the other. Nobody ever has to answer. An ephemeral port has only its block's name, so those
+//! who want one occupy it too.
 
 use std::cell::Cell;
 use std::net::IpAddr;
@@ -10,15 +11,12 @@ use std::time::Duration;
 
 use ferroce_cm::{Binding, BindingMode};
 use ferroce_types::cm::PortSpace;
-use ferroce_types::{Instant, Result, bail};
+use ferroce_types::{Instant, Result, bail, ensure};
 use rustc_hash::FxHashMap;
 
 use super::names::{self, Announcement, Service};
 use crate::Platform;
 
-/// Each further block is twice as large, so that both many processes and many connections fit.
-const SMALLEST_BLOCK: u32 = 16;
-const LARGEST_BLOCK: u32 = 1024;
 /// How often a claim is tried again after a tie with another process.
 const ATTEMPTS: usize = 16;
 /// Keeps a flood of hopeless requests from causing a survey each.
@@ -36,10 +34,9 @@ pub struct Ports<P: Platform> {
 struct Block<P: Platform> {
     space: PortSpace,
     ports: RangeInclusive<u16>,
-    claim: P::Claim,
-    /// Its ports that other processes have asked for by number.
+    _claim: P::Claim,
+    /// Its ports that other processes had bound by number before it was claimed.
     taken: Vec<u16>,
-    next_check: Instant,
 }
 
 /// What the other processes hold in one port space.
@@ -70,10 +67,19 @@ impl<P: Platform> Ports<P> {
             };
             let survey = self.survey(platform, binding.space, &name)?;
             if survey.admit(binding).is_ok() {
-                // Asking after a block's name tells its owner to look at the bindings again.
                 let port = binding.address.port();
-                for ports in survey.blocks.iter().filter(|ports| ports.contains(&port)) {
-                    platform.is_claimed(&names::block(binding.space, ports))?;
+                if survey.blocks.iter().any(|ports| ports.contains(&port))
+                    && !platform.occupy_port(binding.space, port)
+                    && survey.bound_among(&(port..=port)).is_empty()
+                {
+                    platform.vacate_port(binding.space, port);
+                    let cause = "another process has it as an ephemeral port";
+                    ensure!(
+                        !binding.address.ip().is_unspecified(),
+                        EADDRNOTAVAIL,
+                        "port {port}: {cause}"
+                    );
+                    bail!(EADDRINUSE, "port {port}: {cause}");
                 }
                 self.bindings.insert(*binding, (name, claim));
                 return Ok(());
@@ -93,10 +99,10 @@ impl<P: Platform> Ports<P> {
         &mut self,
         platform: &P,
         space: PortSpace,
+        size: u32,
     ) -> Result<Option<RangeInclusive<u16>>> {
         let own = self.blocks.iter().filter(|block| block.space == space);
         let own: Vec<_> = own.map(|block| block.ports.clone()).collect();
-        let size = (SMALLEST_BLOCK << own.len().min(16)).min(LARGEST_BLOCK);
         let range = platform.port_policy().ephemeral;
         // The first attempt guesses, which nearly always saves a survey.
         let mut others = Survey::default();
@@ -110,8 +116,7 @@ impl<P: Platform> Ports<P> {
                 && !others.blocks.iter().any(|other| overlap(other, &ports))
             {
                 let taken = others.bound_among(&ports);
-                let next_check = platform.now() + ANSWER_LIFETIME;
-                self.blocks.push(Block { space, ports: ports.clone(), claim, taken, next_check });
+                self.blocks.push(Block { space, ports: ports.clone(), _claim: claim, taken });
                 return Ok(Some(ports));
             }
         }
@@ -122,20 +127,18 @@ impl<P: Platform> Ports<P> {
         self.blocks.retain(|block| block.space != space || block.ports != *ports);
     }
 
-    /// Whether another process has bound `port`, which is in one of this process's blocks.
-    pub fn is_taken(&mut self, platform: &P, space: PortSpace, port: u16) -> bool {
-        let holds = |block: &Block<P>| block.space == space && block.ports.contains(&port);
-        let Some(index) = self.blocks.iter().position(holds) else { return false };
-        let now = platform.now();
-        if self.blocks[index].next_check <= now {
-            self.blocks[index].next_check = now + ANSWER_LIFETIME;
-            if platform.was_sought(&self.blocks[index].claim)
-                && let Ok(survey) = self.survey(platform, space, "")
-            {
-                self.blocks[index].taken = survey.bound_among(&self.blocks[index].ports);
-            }
+    /// Takes `port`, which is in one of this process's blocks, unless another process has bound it.
+    pub fn occupy(&mut self, platform: &P, space: PortSpace, port: u16) -> bool {
+        if self.blocks.iter().any(|block| block.space == space && block.taken.contains(&port))
+            && !self.recent_survey(platform, space).bound_among(&(port..=port)).is_empty()
+        {
+            return false;
         }
-        self.blocks[index].taken.contains(&port)
+        let is_alone = platform.occupy_port(space, port);
+        if !is_alone {
+            platform.vacate_port(space, port);
+        }
+        is_alone
     }
 
     /// Whether IPv6 bindings leave IPv4 alone unless told otherwise.

@@ -87,16 +87,24 @@ impl<P: Platform> Environment for World<'_, P> {
         self.router.services.remove(binding);
     }
 
-    fn claim_port_block(&mut self, space: PortSpace) -> Result<Option<RangeInclusive<u16>>> {
-        self.ports.claim_block(self.engine.platform(), space)
+    fn claim_port_block(
+        &mut self,
+        space: PortSpace,
+        size: u32,
+    ) -> Result<Option<RangeInclusive<u16>>> {
+        self.ports.claim_block(self.engine.platform(), space, size)
     }
 
     fn release_port_block(&mut self, space: PortSpace, block: RangeInclusive<u16>) {
         self.ports.release_block(space, &block);
     }
 
-    fn is_port_claimed(&mut self, space: PortSpace, port: u16) -> bool {
-        self.ports.is_taken(self.engine.platform(), space, port)
+    fn vacate_port(&mut self, space: PortSpace, port: u16) {
+        self.engine.platform().vacate_port(space, port);
+    }
+
+    fn occupy_port(&mut self, space: PortSpace, port: u16) -> bool {
+        self.ports.occupy(self.engine.platform(), space, port)
     }
 
     fn has_listener(&mut self, space: PortSpace, port: u16, interface: u32) -> bool {

@@ -1,4 +1,6 @@
 /* Which addresses and ports an id may take, and which requests a listener then gets. */
+#include <infiniband/ib.h>
+
 #include "trace.h"
 
 enum { PLAIN, REUSE, AFONLY };
@@ -83,6 +85,59 @@ CASE(bind_ephemeral_port_is_taken)
 	Id *first = bound("first", RDMA_PS_TCP, ipv4, 0), *second = bound("second", RDMA_PS_TCP, ipv4, 0);
 	FACT(rdma_get_src_port(first) == rdma_get_src_port(second));
 	try_bind(ipv4, ntohs(rdma_get_src_port(first)), PLAIN);
+}
+
+CASE(bind_ephemeral_port_is_taken_from_other_processes)
+{
+	int there[2], back[2], port = 0;
+	MUST(pipe(there) || pipe(back));
+	if (!fork()) {
+		close(there[1]);
+		port = ntohs(rdma_get_src_port(bound("holder", RDMA_PS_TCP, ipv4, 0)));
+		_exit(write(back[1], &port, sizeof port) < 0 || read(there[0], &port, 1));
+	}
+	MUST(read(back[0], &port, sizeof port) != sizeof port);
+	try_bind(ipv4, port, PLAIN);
+	try_bind("0.0.0.0", port, PLAIN);
+	close(there[1]);
+}
+
+CASE(bind_ephemeral_ports_seldom_repeat)
+{
+	static char seen[65536];
+	int repeats = 0;
+	for (int i = 0; i < 500; i++) {
+		Id *id;
+		MUST(rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP) || rdma_bind_addr(id, at("0.0.0.0", 0)));
+		repeats += seen[rdma_get_src_port(id)]++ > 0;
+		MUST(rdma_destroy_id(id));
+	}
+	FACT(repeats < 250);
+}
+
+static Id *bind_ib(enum rdma_port_space space, uint8_t last_of_gid, uint64_t service, uint64_t mask)
+{
+	struct sockaddr_ib address = { .sib_family = AF_IB, .sib_sid = htobe64(service), .sib_sid_mask = htobe64(mask) };
+	Id *id = new_id("id", space);
+	address.sib_addr.sib_addr8[15] = last_of_gid;
+	if (!CALL(rdma_bind_addr(id, (struct sockaddr *)&address))) {
+		memcpy(&address, rdma_get_local_addr(id), sizeof address);
+		say("family %d, space %#lx, mask %#lx", address.sib_family, be64toh(address.sib_sid) >> 16, be64toh(address.sib_sid_mask));
+		FACT(ntohs(rdma_get_src_port(id)) == (uint16_t)service);
+		FACT(id->verbs);
+	}
+	return id;
+}
+
+CASE(bind_ib_wildcard)
+{
+	bind_ib(RDMA_PS_IB, 0, RDMA_IB_IP_PS_TCP, RDMA_IB_IP_PS_MASK);
+	bind_ib(RDMA_PS_IB, 1, 0, 0);
+	bind_ib(RDMA_PS_IB, 9, 0, 0);
+	bind_ib(RDMA_PS_TCP, 0, RDMA_IB_IP_PS_UDP, RDMA_IB_IP_PS_MASK);
+	CALL(rdma_listen(bind_ib(RDMA_PS_TCP, 0, RDMA_IB_IP_PS_TCP | PORT, ~0ul), 1));
+	bind_ib(RDMA_PS_TCP, 0, RDMA_IB_IP_PS_TCP | PORT, ~0ul);
+	try_bind(ipv4, PORT, PLAIN);
 }
 
 CASE(bind_port_spaces_are_apart)

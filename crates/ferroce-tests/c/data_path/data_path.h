@@ -38,7 +38,7 @@ void meet(void);
 #define CHECK(condition) EQUAL(!!(condition), 1)
 
 /* endpoint.c. Each case starts with a fresh endpoint whose QP is in RESET and whose buffer is BLANK. */
-struct remote { uint64_t address; uint32_t key; };
+struct remote { uint64_t address, key; };
 struct settings { int rights, rnr_retry, retry, timeout; };
 extern struct endpoint {
 	struct ibv_pd *domain;

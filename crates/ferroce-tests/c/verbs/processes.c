@@ -115,6 +115,8 @@ void check_signals(void)
 	struct ibv_qp *qp = make_qp(&rig, qp_defaults(&rig, IBV_QPT_RC));
 	connect_to(&rig, qp, qp->qp_num);
 
+	/* Only the handler that runs counts. */
+	CHECK(!sigaction(SIGUSR2, &(struct sigaction){ .sa_handler = ignore }, NULL));
 	for (int restart = 0; restart < 2; restart++) {
 		struct sigaction action = { .sa_handler = ignore, .sa_flags = restart ? SA_RESTART : 0 };
 		pthread_t thread;

@@ -15,6 +15,7 @@ mod instruments;
 mod network;
 mod one_host;
 mod packages;
+mod process;
 mod programs;
 mod rsockets;
 mod sandboxes;

@@ -6,6 +6,8 @@
 mod groups;
 mod ipoib;
 mod native;
+
+pub(super) use native::is_wildcard;
 mod paths;
 
 use std::time::Duration;

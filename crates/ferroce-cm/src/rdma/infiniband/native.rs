@@ -18,7 +18,7 @@ const SPACE_BITS: u64 = !0xffff;
 const WILDCARD: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
 
 /// Linux takes the loopback GID for the wildcard too.
-fn is_wildcard(gid: Gid) -> bool {
+pub(in crate::rdma) fn is_wildcard(gid: Gid) -> bool {
     gid == Gid::ZERO || gid.0 == Ipv6Addr::LOCALHOST.octets()
 }
 
