@@ -88,15 +88,20 @@ pub fn look<T>(queue: &EventQueue<Host, T>) -> Result<Attempt<T>> {
 }
 
 /// Whether every signal that can have interrupted this thread has `SA_RESTART`. `poll` does not say
-/// which one did.
+/// which one did, but the relay in front of handlers does, where there is one.
 pub fn handlers_restart() -> bool {
     use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
     const FAULTS: [c_int; 7] = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP];
+    let handled = ferroce_host::shield::take_handled();
+    let may_have = |signal: &c_int| match handled {
+        0 => !FAULTS.contains(signal),
+        _ => handled >> (signal - 1) & 1 == 1,
+    };
     // SAFETY: the calls only read the thread's settings into plain structs.
     unsafe {
         let (mut blocked, mut action): (libc::sigset_t, libc::sigaction) = mem::zeroed();
         libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), &mut blocked);
-        (1..=libc::SIGRTMAX()).filter(|signal| !FAULTS.contains(signal)).all(|signal| {
+        (1..=libc::SIGRTMAX()).filter(may_have).all(|signal| {
             libc::sigismember(&blocked, signal) == 1
                 || libc::sigaction(signal, ptr::null(), &mut action) != 0
                 || action.sa_flags & libc::SA_RESTART != 0

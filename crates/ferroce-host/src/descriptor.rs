@@ -6,9 +6,8 @@
 
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
-use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::OFlags;
@@ -16,14 +15,15 @@ use rustix::time::Timespec;
 
 pub use crate::fork::generation as fork_generation;
 use crate::fork::{self, Birth};
+use crate::numbers::Numbers;
 
 /// Ours start at the first of these that the limit allows. Programs count on getting the lowest
 /// numbers, and `dup2` onto them.
 const FIRST_NUMBERS: [RawFd; 2] = [384, 32];
 
-static OURS: Chunk = Chunk::new();
+static OURS: Numbers = Numbers::new();
 /// Those of them that are [renewed](Descriptor::renew_in_children).
-static RENEWED: Chunk = Chunk::new();
+static RENEWED: Numbers = Numbers::new();
 /// Spares the fork of a program that never uses RDMA any work.
 static ANY_OPENED: AtomicBool = AtomicBool::new(false);
 /// How many threads are inside `fork`.
@@ -125,73 +125,6 @@ fn close(raw: RawFd) {
     unsafe { rustix::io::close(raw) };
 }
 
-/// One bit per descriptor number, in a list that only grows.
-struct Chunk {
-    words: [AtomicU64; Self::BITS / 64],
-    next: AtomicPtr<Chunk>,
-}
-
-impl Chunk {
-    const BITS: usize = 16384;
-
-    const fn new() -> Self {
-        Self { words: [const { AtomicU64::new(0) }; _], next: AtomicPtr::new(ptr::null_mut()) }
-    }
-
-    fn next(&self) -> Option<&'static Self> {
-        // SAFETY: the pointer is null, or comes from a box that is never freed.
-        unsafe { self.next.load(Acquire).as_ref() }
-    }
-
-    fn all(&'static self) -> impl Iterator<Item = &'static Self> {
-        std::iter::successors(Some(self), |chunk| chunk.next())
-    }
-
-    fn has(&'static self, number: usize) -> bool {
-        let word = |chunk: &Self| chunk.words[number % Self::BITS / 64].load(SeqCst);
-        self.all()
-            .nth(number / Self::BITS)
-            .is_some_and(|chunk| word(chunk) >> (number % 64) & 1 == 1)
-    }
-
-    fn numbers(&'static self) -> impl Iterator<Item = RawFd> {
-        self.all().flat_map(|chunk| &chunk.words).enumerate().flat_map(|(index, word)| {
-            let sets = std::iter::successors(Some(word.load(SeqCst)), |bits| {
-                Some(bits & bits.wrapping_sub(1))
-            });
-            sets.take_while(|bits| *bits != 0)
-                .map(move |bits| index as RawFd * 64 + bits.trailing_zeros() as RawFd)
-        })
-    }
-
-    fn set(&'static self, number: RawFd, value: bool) {
-        let (word, bit) = self.locate(number as usize);
-        match value {
-            true => word.fetch_or(bit, SeqCst),
-            false => word.fetch_and(!bit, SeqCst),
-        };
-    }
-
-    fn locate(&'static self, mut number: usize) -> (&'static AtomicU64, u64) {
-        let mut chunk = self;
-        while number >= Self::BITS {
-            match chunk.next() {
-                Some(next) => (chunk, number) = (next, number - Self::BITS),
-                None => chunk.grow(),
-            }
-        }
-        (&chunk.words[number / 64], 1 << (number % 64))
-    }
-
-    fn grow(&self) {
-        let fresh = Box::into_raw(Box::new(Self::new()));
-        if self.next.compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire).is_err() {
-            // SAFETY: it came from a box just above, and was not published.
-            drop(unsafe { Box::from_raw(fresh) });
-        }
-    }
-}
-
 /// Keeps forks out while a descriptor is opened or closed.
 struct Change;
 
@@ -288,7 +221,7 @@ mod tests {
             let closed = libc::fcntl(raw, libc::F_GETFD) == -1;
             libc::dup2(own.as_raw_fd(), raw);
             let inert = fcntl_getfd(&descriptor) == Err(Errno::BADF);
-            drop(ptr::read(&descriptor));
+            drop(std::ptr::read(&descriptor));
             closed && inert && libc::fcntl(raw, libc::F_GETFD) != -1
         }));
         assert!(fcntl_getfd(&descriptor).is_ok());
@@ -319,14 +252,5 @@ mod tests {
         opened.recv().unwrap();
         assert!(in_child(|| FINISHED.load(SeqCst)));
         slow.join().unwrap().unwrap();
-    }
-
-    #[test]
-    fn the_bitmap_grows_for_high_numbers() {
-        static BITMAP: Chunk = Chunk::new();
-        let numbers = [0, 63, 64, 2 * Chunk::BITS as RawFd + 65];
-        numbers.iter().for_each(|number| BITMAP.set(*number, true));
-        assert!(BITMAP.numbers().eq(numbers));
-        assert!(BITMAP.has(2 * Chunk::BITS + 65) && !BITMAP.has(65) && !BITMAP.has(usize::MAX));
     }
 }

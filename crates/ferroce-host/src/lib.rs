@@ -15,6 +15,7 @@ mod logging;
 pub mod memory;
 pub mod namespace;
 pub mod netlink;
+pub mod numbers;
 mod pollers;
 mod random;
 mod registry;

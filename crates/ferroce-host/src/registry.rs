@@ -102,3 +102,20 @@ pub fn reset_devices() {
         let _ = std::panic::catch_unwind(AssertUnwindSafe(|| engine.platform().reset()));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ferroce_types::AsyncEventKind;
+
+    use crate::testing::Lab;
+
+    #[test]
+    fn a_reset_ends_what_was_open_and_lets_the_device_be_opened_anew() {
+        let engine = Lab::new().enter(crate::engine).unwrap().unwrap();
+        let old = engine.open(&engine.devices()[0]).unwrap();
+        engine.platform().reset();
+        assert_eq!(old.events().try_pop().map(|it| it.kind), Some(AsyncEventKind::DeviceFatal));
+        assert!(old.allocate_domain().is_err());
+        assert!(engine.open(&engine.devices()[0]).unwrap().allocate_domain().is_ok());
+    }
+}

@@ -12,10 +12,12 @@ struct Thread {
     shielded: AtomicBool,
     /// A bit for each signal that is blocked until the call ends.
     deferred: AtomicU64,
+    /// A bit for each signal whose handler has run.
+    handled: AtomicU64,
 }
 
 thread_local! {
-    static THREAD: Thread = const { Thread { shielded: AtomicBool::new(false), deferred: AtomicU64::new(0) } };
+    static THREAD: Thread = const { Thread { shielded: AtomicBool::new(false), deferred: AtomicU64::new(0), handled: AtomicU64::new(0) } };
 }
 
 /// How far [`THREAD`] is from the thread pointer, or 0. In a shared object, the usual way to it
@@ -127,11 +129,12 @@ impl Thread {
 pub fn defer(details: &libc::siginfo_t, interrupted: &mut libc::ucontext_t) -> bool {
     // SAFETY: it is the calling thread's.
     let Some(thread) = thread().map(|thread| unsafe { &*thread }) else { return false };
-    if !thread.shielded.load(Relaxed) {
-        return false;
-    }
     let signal = details.si_signo;
     let bit = 1_u64 << (signal - 1);
+    if !thread.shielded.load(Relaxed) {
+        thread.handled.fetch_or(bit, Relaxed);
+        return false;
+    }
     // SAFETY: these are system calls on the thread's own signals, with valid structs.
     unsafe {
         let errno = *libc::__errno_location();
@@ -146,6 +149,12 @@ pub fn defer(details: &libc::siginfo_t, interrupted: &mut libc::ucontext_t) -> b
         *libc::__errno_location() = errno;
         queued
     }
+}
+
+/// A bit for each signal that [`defer`] has let through on this thread since the last call.
+pub fn take_handled() -> u64 {
+    // SAFETY: it is the calling thread's.
+    thread().map_or(0, |thread| unsafe { &*thread }.handled.swap(0, Relaxed))
 }
 
 /// Runs `start` with all signals blocked. A thread that it starts then never takes the program's.

@@ -1,15 +1,21 @@
 //! Where the library's own memory comes from.
 //!
-//! An allocator that the program brings calls `munmap` and `madvise` with its locks held. Our
-//! stand-ins for those allocate, and wait for threads that do. So we use the C library's allocator,
-//! which calls no stand-in, only where the program does too, and else one of our own.
+//! The C library's allocator is the quickest, but there are two times when it will not do, and one of
+//! our own serves:
+//!
+//! - The program brings an allocator. That calls `munmap` and `madvise` with its locks held, and our
+//!   stand-ins for those allocate, and wait for threads that do.
+//! - A signal handler runs. It may have interrupted `malloc`, and still disconnect or open a file.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicUsize};
 
 use dlmalloc::GlobalDlmalloc;
 use ferroce_host::shield::Shield;
 
+use super::heap::free_unseen;
 use super::lookup;
 
 #[cfg_attr(not(test), global_allocator)]
@@ -20,46 +26,60 @@ struct Allocator;
 
 const UNDECIDED: u8 = 0;
 const LIBCS: u8 = 1;
-const OWN: u8 = 2;
-static CHOICE: AtomicU8 = AtomicU8::new(UNDECIDED);
+/// The C library's, except while a handler runs.
+const MIXED: u8 = 2;
+const OWN: u8 = 3;
+static MODE: AtomicU8 = AtomicU8::new(UNDECIDED);
 
-#[inline(always)]
-fn is_libcs() -> bool {
-    CHOICE.load(Ordering::Relaxed) == LIBCS || decide()
-}
+/// How many handlers run. One that jumps away stays counted, which is only slower.
+static HANDLERS: AtomicUsize = AtomicUsize::new(0);
+/// The C library's blocks that wait for the handlers to end, linked through their first word.
+static WAITING: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
+/// Our own blocks lie between these. Valgrind would report a look in front of any other.
+static LOWEST: AtomicUsize = AtomicUsize::new(usize::MAX);
+static HIGHEST: AtomicUsize = AtomicUsize::new(0);
+/// The word before each of our own blocks, where the C library's have their size.
+const MARK: usize = usize::MAX;
 
-#[cold]
-fn decide() -> bool {
-    if CHOICE.load(Ordering::Relaxed) == UNDECIDED {
-        let choice = if lookup::is_libcs("malloc") { LIBCS } else { OWN };
-        if CHOICE.swap(choice, Ordering::Relaxed) == UNDECIDED && choice == OWN {
+/// Chooses, if that has not been done. It must come before [`during_handler`].
+pub fn mode() -> u8 {
+    if MODE.load(Relaxed) == UNDECIDED {
+        let mode = if lookup::is_libcs("malloc") { LIBCS } else { OWN };
+        if MODE.compare_exchange(UNDECIDED, mode, Relaxed, Relaxed).is_ok() {
             // SAFETY: it only installs fork handlers.
             unsafe { dlmalloc::enable_alloc_after_fork() };
         }
     }
-    CHOICE.load(Ordering::Relaxed) == LIBCS
+    MODE.load(Relaxed)
 }
 
-/// The shield tells the stand-ins that its mappings are not the program's.
-#[cold]
-fn own<T>(work: impl FnOnce(GlobalDlmalloc) -> T) -> T {
-    let _shield = Shield::raise();
-    work(GlobalDlmalloc)
+/// Runs a signal handler of the program's.
+pub fn during_handler(run: impl FnOnce()) {
+    let _ = MODE.compare_exchange(LIBCS, MIXED, SeqCst, SeqCst);
+    HANDLERS.fetch_add(1, SeqCst);
+    run();
+    HANDLERS.fetch_sub(1, SeqCst);
 }
 
-// SAFETY: every call goes, unchanged, to the one allocator that was chosen for the process.
+// SAFETY: each block goes back to the allocator that it came from, with the layout that it had.
 unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise.
-        unsafe { if is_libcs() { System.alloc(layout) } else { own(|it| it.alloc(layout)) } }
+        unsafe {
+            if takes_libcs() { System.alloc(linkable(layout)) } else { allocate(layout, false) }
+        }
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise.
         unsafe {
-            if is_libcs() { System.alloc_zeroed(layout) } else { own(|it| it.alloc_zeroed(layout)) }
+            if takes_libcs() {
+                System.alloc_zeroed(linkable(layout))
+            } else {
+                allocate(layout, true)
+            }
         }
     }
 
@@ -67,23 +87,78 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the caller's promise.
         unsafe {
-            if is_libcs() {
-                super::heap::free_unseen(block.cast())
+            if MODE.load(Relaxed) == LIBCS {
+                free_unseen(block.cast())
             } else {
-                own(|it| it.dealloc(block, layout))
+                release(block, layout)
             }
         }
     }
+}
 
-    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        let _shield = Shield::raise();
-        // SAFETY: the caller's promise.
-        unsafe {
-            if is_libcs() {
-                System.realloc(block, layout, size)
-            } else {
-                GlobalDlmalloc.realloc(block, layout, size)
-            }
+#[inline(always)]
+fn takes_libcs() -> bool {
+    MODE.load(Relaxed) == LIBCS || mode() != OWN && HANDLERS.load(SeqCst) == 0
+}
+
+/// With room for a link in [`WAITING`].
+#[inline(always)]
+fn linkable(layout: Layout) -> Layout {
+    // SAFETY: a size this small overflows with no alignment.
+    unsafe { Layout::from_size_align_unchecked(layout.size().max(8), layout.align()) }
+}
+
+/// With room for the mark, and how far in the block then starts.
+fn marked(layout: Layout) -> Option<(Layout, usize)> {
+    Layout::new::<usize>().extend(layout).ok()
+}
+
+#[cold]
+unsafe fn allocate(layout: Layout, zeroed: bool) -> *mut u8 {
+    // It also tells the stand-ins that the allocator's mappings are not the program's.
+    let _shield = Shield::raise();
+    let Some((whole, lead)) = marked(layout) else { return ptr::null_mut() };
+    // SAFETY: the size is not zero, and the mark lies within it.
+    unsafe {
+        let start =
+            if zeroed { GlobalDlmalloc.alloc_zeroed(whole) } else { GlobalDlmalloc.alloc(whole) };
+        if start.is_null() {
+            return start;
+        }
+        let block = start.add(lead);
+        block.cast::<usize>().sub(1).write(MARK);
+        LOWEST.fetch_min(block.addr(), Relaxed);
+        HIGHEST.fetch_max(block.addr(), Relaxed);
+        block
+    }
+}
+
+#[cold]
+unsafe fn release(block: *mut u8, layout: Layout) {
+    let _shield = Shield::raise();
+    // SAFETY: the block is the caller's to free. Both allocators put a word before it.
+    unsafe {
+        if (LOWEST.load(Relaxed)..=HIGHEST.load(Relaxed)).contains(&block.addr())
+            && block.cast::<usize>().sub(1).read_volatile() == MARK
+            && let Some((whole, lead)) = marked(layout)
+        {
+            return GlobalDlmalloc.dealloc(block.sub(lead), whole);
+        }
+        let link = |next| block.cast::<*mut u8>().write(next);
+        if HANDLERS.load(SeqCst) != 0 {
+            WAITING.update(Release, Relaxed, |first| {
+                link(first);
+                block
+            });
+            return;
+        }
+        let is_empty = WAITING.load(Relaxed).is_null();
+        link(if is_empty { ptr::null_mut() } else { WAITING.swap(ptr::null_mut(), Acquire) });
+        let mut next = block;
+        while !next.is_null() {
+            let block = next;
+            next = block.cast::<*mut u8>().read();
+            free_unseen(block.cast());
         }
     }
 }

@@ -39,6 +39,7 @@ pub fn prepare() {
     if lookup::precedes_libc() {
         // SAFETY: what `dlopen` loads comes after the C library.
         unsafe { shield::enable() };
+        allocator::mode();
         signals::wrap_handlers();
         STANDS_IN.store(true, Ordering::Relaxed);
     }

@@ -95,11 +95,10 @@ unsafe extern "C-unwind" fn relay(signal: c_int, details: *mut siginfo_t, contex
     let Some(wrapped) = Wrapped::of(signal) else { return };
     // SAFETY: the kernel passes these with `SA_SIGINFO`. A handler of one argument ignores the rest.
     unsafe {
-        let handler = wrapped.handler.load(SeqCst);
         if !shield::defer(&*details, &mut *context.cast()) {
-            return mem::transmute::<*const (), Handler>(ptr::with_exposed_provenance(handler))(
-                signal, details, context,
-            );
+            let handler = ptr::with_exposed_provenance(wrapped.handler.load(SeqCst));
+            let handler = mem::transmute::<*const (), Handler>(handler);
+            return super::allocator::during_handler(|| handler(signal, details, context));
         }
     }
     // The kernel has taken the handler away, though it is yet to run.

@@ -101,6 +101,7 @@ fn repeat<T>(
             Round::Sleep(entries, timeout) => (entries, timeout),
         };
         let limit = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+        ferroce_host::shield::take_handled();
         // SAFETY: the entries are lent to this thread until the next line.
         let failed = unsafe { ppoll(entries.cast(), entries.len() as _, limit, ptr::null()) } < 0;
         let error = failed.then(io::Error::last_os_error).and_then(|error| error.raw_os_error());

@@ -1,17 +1,20 @@
 //! What each handle stands for. A handle is a real descriptor, so no file has the same number.
 
-use std::cell::Cell;
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::{Arc, Once, PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
 use std::{io, mem};
 
+use ferroce_host::fork::PerProcess;
+use ferroce_host::numbers::Numbers;
 use ferroce_types::{Error, Result, bail, ensure, error};
 
 use super::epoll::Epoll;
 use super::socket::Socket;
 
-static TABLE: RwLock<Table> = RwLock::new(Vec::new());
+static TABLE: PerProcess<RwLock<Table>> = PerProcess::new();
+/// All handles. A forked child has its parent's, with nothing behind them.
+static HANDLES: Numbers = Numbers::new();
 
 type Table = Vec<Option<Entry>>;
 
@@ -33,7 +36,6 @@ pub struct Handle(OwnedFd);
 
 impl Handle {
     pub fn new() -> Result<Self> {
-        guard_against_forks();
         // SAFETY: the call takes no pointers.
         let descriptor = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
         if descriptor < 0 {
@@ -48,6 +50,7 @@ impl Handle {
         let length = table.len().max(number as usize + 1);
         table.resize_with(length, || None);
         let stale = table[number as usize].replace(Entry { object, handle: self.0 });
+        HANDLES.set(number, true);
         drop(table);
         if let Some(Entry { handle, .. }) = stale {
             tracing::warn!("rsocket {number} was closed with close, where rclose is needed");
@@ -59,8 +62,11 @@ impl Handle {
 
 #[inline]
 pub fn find(handle: c_int) -> Option<Object> {
-    let table = TABLE.read().unwrap_or_else(PoisonError::into_inner);
-    Some(table.get(handle as usize)?.as_ref()?.object.clone())
+    let table = table().read().unwrap_or_else(PoisonError::into_inner);
+    match table.get(handle as usize) {
+        Some(Some(entry)) => Some(entry.object.clone()),
+        _ => HANDLES.has(handle as usize).then_some(Object::Inherited),
+    }
 }
 
 #[inline]
@@ -98,34 +104,25 @@ pub fn remove(Named { handle, serial }: &Named) -> Result<()> {
         Object::Socket(socket) => serial.is_none_or(|serial| serial == socket.serial),
         _ => serial.is_none(),
     };
-    let entry = write().get_mut(*handle as usize).and_then(|entry| entry.take_if(is_meant));
-    entry.map(drop).ok_or_else(|| error!(EBADF, "{handle} is not an rsocket"))
+    let mut table = write();
+    let entry = match table.get_mut(*handle as usize) {
+        Some(place @ Some(_)) => place.take_if(is_meant),
+        _ => (serial.is_none() && HANDLES.has(*handle as usize)).then(|| {
+            // SAFETY: it is a handle, and its owner in the parent's table is never dropped here.
+            Entry { object: Object::Inherited, handle: unsafe { OwnedFd::from_raw_fd(*handle) } }
+        }),
+    };
+    let _entry = entry.ok_or_else(|| error!(EBADF, "{handle} is not an rsocket"))?;
+    HANDLES.set(*handle, false);
+    drop(table);
+    Ok(())
+}
+
+#[inline]
+fn table() -> &'static RwLock<Table> {
+    TABLE.get_or_init(RwLock::default)
 }
 
 fn write() -> RwLockWriteGuard<'static, Table> {
-    TABLE.write().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Keeps the table whole across a fork, and leaves the child only the handles.
-fn guard_against_forks() {
-    static INSTALLED: Once = Once::new();
-    thread_local! {
-        static HELD: Cell<Option<RwLockWriteGuard<'static, Table>>> = const { Cell::new(None) };
-    }
-    extern "C" fn before() {
-        let _ = HELD.try_with(|held| held.set(Some(write())));
-    }
-    extern "C" fn in_parent() {
-        let _ = HELD.try_with(Cell::take);
-    }
-    extern "C" fn in_child() {
-        let Ok(Some(mut table)) = HELD.try_with(Cell::take) else { return };
-        for entry in table.iter_mut().flatten() {
-            mem::forget(mem::replace(&mut entry.object, Object::Inherited));
-        }
-    }
-    // SAFETY: in the child, the handlers neither allocate nor wait.
-    INSTALLED.call_once(|| unsafe {
-        libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child));
-    });
+    table().write().unwrap_or_else(PoisonError::into_inner)
 }

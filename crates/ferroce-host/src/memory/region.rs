@@ -173,7 +173,9 @@ impl Region {
             return Ok(start.addr() as u64);
         }
         self.indirectly(offset, length, |layout, offset| {
-            if let Some((start, guarded)) = layout.in_one_piece(offset, length)
+            if length == 0 {
+                return Ok(0);
+            } else if let Some((start, guarded)) = layout.in_one_piece(offset, length)
                 && self.changes.load(SeqCst) == 0
             {
                 let is_there =

@@ -70,4 +70,6 @@ void check_exiting_while_busy(void);
 void check_calls_from_a_handler(void);
 void check_signal_in_a_destructor(void);
 void check_edges(void);
+void check_handler_inside_malloc(void);
+void check_pending_cancellation(void);
 void check_hookable_functions(void);

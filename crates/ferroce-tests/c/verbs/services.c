@@ -1,4 +1,4 @@
-/* What services do to their own processes. All of it passes on Linux too. */
+/* What services do to their own processes. */
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -198,6 +198,51 @@ void check_calls_from_a_handler(void)
 		while (ticks == before)
 			exchange(&rig, busy);
 	}
+}
+
+static struct rdma_cm_id *listener;
+
+static void look_and_listen(int number)
+{
+	struct sockaddr anywhere = { .sa_family = AF_INET };
+	CHECK(number && (!listener || !rdma_destroy_id(listener)));
+	CHECK(!rdma_create_id(NULL, &listener, NULL, RDMA_PS_TCP) && !rdma_bind_addr(listener, &anywhere));
+	CHECK(!access("/sys/class/infiniband", R_OK));
+	ticks++;
+}
+
+/* More than Linux promises: what a handler calls does not use the allocator that it interrupted. */
+void check_handler_inside_malloc(void)
+{
+	look_and_listen(SIGALRM);
+	signal(SIGALRM, look_and_listen);
+	for (void *volatile block = NULL; ticks < 100;) {
+		int before = ticks;
+		for (arm(300); ticks == before; free(block))
+			block = malloc(5000);
+	}
+}
+
+/* The first send sets a link up, which has cancellation points of its own. */
+static void *work_while_cancelled(void *shared)
+{
+	struct rig *rig = shared;
+	CHECK(!pthread_cancel(pthread_self()));
+	struct ibv_qp *qp = looped(rig);
+	CHECK(!post_receive(qp, piece(rig, 64, 8)) && !post_send(qp, piece(rig, 128, 8)));
+	while (rounds < 2)
+		rounds += ibv_poll_cq(rig->cq, 1, &(struct ibv_wc){ 0 });
+	pthread_testcancel();
+	return NULL;
+}
+
+void check_pending_cancellation(void)
+{
+	struct rig rig = open_rig();
+	pthread_t thread;
+	void *result;
+	CHECK(!pthread_create(&thread, NULL, work_while_cancelled, &rig) && !pthread_join(thread, &result));
+	CHECK(result == PTHREAD_CANCELED && rounds == 2);
 }
 
 static void jump(int number)

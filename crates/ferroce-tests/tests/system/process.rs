@@ -17,8 +17,8 @@ const AS_ON_LINUX: [&str; 9] = [
     "hookable_functions",
 ];
 
-fn run_checks(host: &Host) {
-    for name in AS_ON_LINUX {
+fn run_checks(host: &Host, names: &[&str]) {
+    for name in names {
         let output =
             host.rdma(format!("{} {name}", c_program("verbs"))).limit_seconds(240).succeeds();
         assert!(
@@ -31,12 +31,17 @@ fn run_checks(host: &Host) {
 
 #[test]
 fn services_close_fork_take_signals_and_exit() {
-    run_checks(&Host::new());
+    run_checks(&Host::new(), &AS_ON_LINUX);
+}
+
+#[test]
+fn calls_are_safe_where_malloc_was_interrupted_or_a_cancellation_is_pending() {
+    run_checks(&Host::new(), &["handler_inside_malloc", "pending_cancellation"]);
 }
 
 #[test]
 fn linux_passes_the_same_checks() {
-    run_checks(&Linux::shared().guest);
+    run_checks(&Linux::shared().guest, &AS_ON_LINUX);
 }
 
 /// Runs cases of `data_path` on both links, with each side's command changed by `adapt`.
