@@ -235,6 +235,19 @@ pub fn start_up() -> f64 {
     added / f64::from(STARTS) * 1e3
 }
 
+/// Processor seconds of a script that never uses RDMA, under `ferroce run` or not. It must succeed.
+pub fn bystander(script: &str, under_ferroce: bool) -> f64 {
+    let host = Host::loopback_only();
+    let (original, sources) =
+        (repository().join("crates/ferroce-tests/c/cm_trace"), host.home().join("sources"));
+    host.root("cp -r").arg(original.to_string_lossy()).arg(sources.to_string_lossy()).succeeds();
+    let job = if under_ferroce { host.rdma("bash -c") } else { host.user("bash -c") };
+    let job = job.arg(format!("TIMEFORMAT='%U %S'; time ({script}) >log 2>&1"));
+    let job =
+        job.env("SOURCES", sources.to_string_lossy()).env("ALLOCATIONS", program("allocations.c"));
+    job.limit_seconds(300).succeeds().stderr.split_whitespace().map(number).sum()
+}
+
 fn program(source: &str) -> String {
     compile_c(&Path::new(env!("CARGO_MANIFEST_DIR")).join("c").join(source))
 }
@@ -247,7 +260,7 @@ fn number(text: &str) -> f64 {
 mod tests {
     #[test]
     fn the_c_programs_compile_cleanly() {
-        for source in ["limits.c", "no_cma.c", "scale"] {
+        for source in ["allocations.c", "limits.c", "no_cma.c", "scale"] {
             assert!(std::fs::exists(super::program(source)).unwrap());
         }
     }

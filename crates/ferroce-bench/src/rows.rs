@@ -5,8 +5,8 @@ use crate::measure::Place::{
     Guest, GuestKernel, Link, LinkIb, Lossy, OneHost, OneHostIb, OneHostNoCma,
 };
 use crate::measure::{
-    bandwidth, cmtime, instructions, latency, limit, message_rate, rping, rstream, scale, start_up,
-    ucx, ucx_bandwidth, valkey,
+    bandwidth, bystander, cmtime, instructions, latency, limit, message_rate, rping, rstream,
+    scale, start_up, ucx, ucx_bandwidth, valkey,
 };
 use crate::row::{Row, Unit};
 
@@ -27,6 +27,14 @@ pub fn all() -> Vec<Row> {
         .into_iter()
         .flatten()
         .collect()
+}
+
+macro_rules! without_rdma {
+    ($name:literal, $work:literal, $script:literal) => {
+        Row::new($name, $work, Unit::cost("s"), || bystander($script, true))
+            .beside("without ferroce run", || bystander($script, false))
+            .goal(1.03)
+    };
 }
 
 #[rustfmt::skip]
@@ -174,5 +182,8 @@ fn growth() -> Vec<Row> {
             .goal(10.0),
         Row::new("start-up", "What ferroce run adds to a program's start", Unit::cost("ms"), start_up)
             .goal(10.0),
+        without_rdma!("bystander-build", "No RDMA: a shell loop that compiles C", "for f in $SOURCES/*.c; do cc -O1 -D_GNU_SOURCE -c $f || exit; done"),
+        without_rdma!("bystander-python", "No RDMA: Python's test_os, test_mmap and test_subprocess", "/usr/bin/python3 -m test test_os test_mmap test_subprocess"),
+        without_rdma!("bystander-malloc", "No RDMA: ten million small allocations", "$ALLOCATIONS"),
     ]
 }
