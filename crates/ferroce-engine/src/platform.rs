@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferroce_transport::{Memory, Message, Outlet, Payload, Piece};
-use ferroce_types::{Flow, Instant, Mtu, Result, Route};
 use ferroce_types::cm::PortSpace;
+use ferroce_types::{Flow, Instant, Mtu, Result, Route};
 use ferroce_wire::{Header, Psn};
 
 use crate::{Engine, Gate, Standing};
