@@ -1,26 +1,21 @@
-//! The engine's platform on Linux: links, the directory, netlink, the progress thread and fork.
+//! The engine's platform on Linux: links, the directory, netlink and the progress thread.
 //!
 //! Internal to ferroce, with no stable interface. [`engine`] is the entry point.
 
 mod alarm;
-pub mod descriptor;
 pub mod directory;
 pub mod exit;
-pub mod fork;
 mod host;
 pub mod instruments;
 mod link_layer;
 mod local;
 mod logging;
-pub mod memory;
 pub mod namespace;
 pub mod netlink;
-pub mod numbers;
 mod pollers;
 mod random;
 mod registry;
 pub mod scratch;
-pub mod shield;
 mod signal;
 #[cfg(test)]
 mod testing;
@@ -29,6 +24,7 @@ pub mod udp;
 mod wakers;
 
 pub use exit::{Layer, before_goodbye};
+pub use ferroce_process::{descriptor, fork, memory, numbers, shield};
 use ferroce_types::sync::lock;
 pub use host::{Claim, Host};
 pub use link_layer::{offer_from_env, offered_interfaces, read_subnet, subnet_from_env};

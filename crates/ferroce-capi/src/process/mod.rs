@@ -22,14 +22,18 @@ use ferroce_engine::MemoryRegion;
 use ferroce_host::Host;
 use ferroce_host::memory::Watch;
 use ferroce_host::shield::{self, Shield};
+use ferroce_types::Access;
 
 /// Whether the program's calls pass through us. They do not if the C library was loaded first.
 static STANDS_IN: AtomicBool = AtomicBool::new(false);
 
 /// Looks after a region's pages, for as long as the answer is kept.
 pub fn watch(region: &Arc<MemoryRegion<Host>>) -> Option<Watch> {
-    STANDS_IN.load(Ordering::Relaxed).then(heap::watch_frees)?;
-    Watch::new(region)
+    // One that is on demand follows the program's mappings instead.
+    let is_pinned = !region.access().contains(Access::ON_DEMAND);
+    (is_pinned && STANDS_IN.load(Ordering::Relaxed)).then(heap::watch_frees)?;
+    let region = Arc::clone(region);
+    Some(Watch::new(Arc::clone(region.memory()), move || region.await_accesses()))
 }
 
 /// Called before the first RDMA call does its work.

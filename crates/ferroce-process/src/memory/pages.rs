@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::{io, ptr, slice};
+use std::{io, ptr};
 
 use ferroce_transport::Fault;
 use ferroce_types::{Result, ensure};
@@ -89,20 +89,19 @@ pub fn advise(pages: &Span, advice: c_int) -> bool {
     unsafe { libc::syscall(libc::SYS_madvise, pages.start, pages.len(), advice) == 0 }
 }
 
-/// The runs of `pages` that have no memory behind them.
+/// The runs of `pages` that have neither memory nor swap behind them, as far as `/proc` says.
+/// Calling `mincore` would end a service that systemd has hardened.
 pub fn absent(pages: &Span) -> Vec<Span> {
+    const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
     let size = page_size();
-    let ask = |start: usize, answers: &mut [u8]| {
-        // SAFETY: the kernel writes one byte for each page.
-        unsafe {
-            libc::syscall(libc::SYS_mincore, start, answers.len() * size, answers.as_mut_ptr())
-        }
-    };
-    let mut answers = vec![0; pages.len() / size];
-    let has_holes = ask(pages.start, &mut answers) != 0;
+    let mut entries = vec![0; pages.len() / size * 8];
+    let read = open(c"/proc/thread-self/pagemap", OFlags::RDONLY).and_then(|file| {
+        rustix::io::pread(file, &mut entries[..], (pages.start / size * 8) as u64).ok()
+    });
     let mut runs: Vec<Span> = Vec::new();
-    for (page, answer) in pages.clone().step_by(size).zip(&mut answers) {
-        if has_holes && ask(page, slice::from_mut(answer)) != 0 || *answer & 1 == 0 {
+    for (page, entry) in pages.clone().step_by(size).zip(entries[..read.unwrap_or(0)].as_chunks().0)
+    {
+        if u64::from_ne_bytes(*entry) & PRESENT_OR_SWAPPED == 0 {
             match runs.last_mut() {
                 Some(run) if run.end == page => run.end += size,
                 _ => runs.push(page..page + size),

@@ -3,13 +3,25 @@
 //! Each function runs the program's `call` exactly once. Meanwhile the device waits with any access
 //! to the regions concerned. The calling thread must hold no lock of the engine.
 
-use std::sync::{Arc, RwLockWriteGuard};
+use std::sync::{Arc, OnceLock, RwLockWriteGuard};
 
 use super::kept::Kept;
 use super::layout::{Extent, Layout, Way};
 pub use super::watch::may_be_registered;
 use super::watch::{self, Registered};
 use super::{Span, pages};
+
+static OBSERVER: OnceLock<fn(&Span)> = OnceLock::new();
+
+/// Has `observer` told of registered pages that leave the program's addresses. It runs in the
+/// program's thread, while their regions are frozen.
+pub fn observe(observer: fn(&Span)) {
+    let _ = OBSERVER.set(observer);
+}
+
+fn note_given_up(pages: &Span) {
+    OBSERVER.get().inspect(|observer| observer(pages));
+}
 
 /// `call` unmaps `bytes`, maps over them or empties them, and says whether it did.
 ///
@@ -32,6 +44,7 @@ pub unsafe fn remap(moved: &Span, replaced: &[Span], call: impl FnOnce() -> Opti
             spans[1..].iter().flat_map(|span| frozen.runs(span, Way::is_programs)).collect();
         // SAFETY: the caller's promise.
         let kept: Vec<_> = runs.iter().flat_map(|run| unsafe { Kept::take(run) }).collect();
+        runs.iter().for_each(note_given_up);
         let Some(destination) = call() else { return kept.into_iter().for_each(Kept::put_back) };
         frozen.displace(&runs, kept);
         frozen.follow(&spans[0], destination);
@@ -45,6 +58,7 @@ pub fn punch(bytes: &Span, call: impl FnOnce() -> bool) {
         let runs = frozen.runs(&span, Way::is_programs);
         let copies = runs.iter().filter_map(Kept::copy).collect();
         if call() {
+            runs.iter().for_each(note_given_up);
             frozen.displace(&runs, copies);
         }
     });
@@ -102,6 +116,7 @@ pub fn trim(bytes: &Span, call: impl FnOnce()) -> bool {
             // Copying has just brought them all in.
             for gone in copy.iter().flat_map(|_| pages::absent(run)) {
                 in_vain = false;
+                note_given_up(&gone);
                 copy.iter().for_each(|copy| frozen.point_to(&gone, copy));
             }
         }
@@ -174,7 +189,9 @@ impl Frozen<'_> {
     fn follow(&mut self, span: &Span, destination: usize) {
         if span.start == destination {
             return;
-        } else if destination == 0 {
+        }
+        self.runs(span, Way::is_programs).iter().for_each(note_given_up);
+        if destination == 0 {
             return self.displace(std::slice::from_ref(span), Vec::new());
         }
         for (region, layout) in self.regions.iter().zip(&mut self.layouts) {

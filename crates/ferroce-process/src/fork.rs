@@ -3,15 +3,13 @@
 //! A child has none of its parent's threads, and any lock may have been held when it was copied. So
 //! it leaves its parent's state alone. An object notes its [`Birth`], and is inert where that is
 //! inherited. State that the child needs again is a [`PerProcess`], which there starts empty.
-//! Only [descriptors](crate::descriptor) need work at the fork itself.
+//! Only descriptors need work at the fork itself.
 
 use std::convert::Infallible;
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
-
-use crate::descriptor;
 
 /// How many forks lie between this process and the one that loaded ferroce.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -122,32 +120,15 @@ impl<T> Drop for PerProcess<T> {
     }
 }
 
-/// Being installed before the program's handlers, ours run closest to the fork on both sides of it.
-#[used]
-// SAFETY: the section holds pointers to functions that may ignore their arguments.
-#[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = {
-    extern "C" fn install() {
-        announce();
-        // SAFETY: the handlers use only atomics and system calls.
-        unsafe {
-            libc::pthread_atfork(
-                Some(descriptor::before_fork),
-                Some(descriptor::after_fork_in_parent),
-                Some(in_child),
-            );
-        }
-    }
-    extern "C" fn in_child() {
-        GENERATION.fetch_add(1, Relaxed);
-        announce();
-        descriptor::after_fork_in_child();
-    }
-    fn announce() {
-        PROCESS.store(rustix::process::getpid().as_raw_pid(), Relaxed);
-    }
-    install
-};
+/// Notes which process this is.
+pub(crate) fn announce() {
+    PROCESS.store(rustix::process::getpid().as_raw_pid(), Relaxed);
+}
+
+pub(crate) fn enter_child() {
+    GENERATION.fetch_add(1, Relaxed);
+    announce();
+}
 
 #[cfg(test)]
 pub(crate) mod tests {

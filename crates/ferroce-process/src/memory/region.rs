@@ -6,11 +6,11 @@ use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWri
 use std::{alloc, ptr};
 
 use ferroce_transport::{Atomic, Fault, Memory};
+use ferroce_types::sync::lock;
 use ferroce_types::{Access, Result, error, limits};
 
 use super::layout::{Layout, Way};
 use super::{Span, dma, pages};
-use crate::lock;
 
 /// A range of this process's memory.
 #[derive(Debug)]
@@ -124,13 +124,8 @@ impl Region {
     ///
     /// # Safety
     /// `into` must be writable for `length` bytes, and lie outside the region.
-    #[inline]
-    pub(crate) unsafe fn read_raw(
-        &self,
-        offset: u64,
-        into: *mut u8,
-        length: usize,
-    ) -> Result<(), Fault> {
+    #[inline(always)]
+    pub unsafe fn read_raw(&self, offset: u64, into: *mut u8, length: usize) -> Result<(), Fault> {
         // SAFETY: the caller vouches for `into`, and the region's maker for the rest.
         unsafe {
             let Some(from) = self.directly(offset, length) else {
@@ -146,8 +141,8 @@ impl Region {
     ///
     /// # Safety
     /// `from` must be readable for `length` bytes, and lie outside the region.
-    #[inline]
-    pub(crate) unsafe fn write_raw(
+    #[inline(always)]
+    pub unsafe fn write_raw(
         &self,
         offset: u64,
         from: *const u8,
@@ -168,7 +163,7 @@ impl Region {
 
     /// An address at which another process can read a range, until its key is forgotten.
     #[inline]
-    pub(crate) fn lend(&self, offset: u64, length: usize) -> Result<u64, Fault> {
+    pub fn lend(&self, offset: u64, length: usize) -> Result<u64, Fault> {
         if let Some(start) = self.directly(offset, length) {
             return Ok(start.addr() as u64);
         }
@@ -197,7 +192,7 @@ impl Region {
 
     /// Has `pull` write a range, through a system call, at the address that it is given.
     #[inline]
-    pub(crate) fn fill<E>(
+    pub fn fill<E>(
         &self,
         offset: u64,
         length: usize,

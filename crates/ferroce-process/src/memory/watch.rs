@@ -5,16 +5,29 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
 
-use ferroce_engine::MemoryRegion;
-use ferroce_types::Access;
 use rustc_hash::FxHashMap;
 
 use super::layout::Way;
-use super::{Span, common};
-use crate::Host;
+use super::{Region, Span, common};
 use crate::fork::{Birth, PerProcess};
 
-pub type Registered = Arc<MemoryRegion<Host>>;
+pub type Registered = Arc<Watched>;
+
+/// A region that the device may be using.
+pub struct Watched {
+    memory: Arc<Region>,
+    await_accesses: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Watched {
+    pub fn memory(&self) -> &Region {
+        &self.memory
+    }
+
+    pub fn await_accesses(&self) {
+        (self.await_accesses)();
+    }
+}
 
 static TABLE: PerProcess<RwLock<Table>> = PerProcess::new();
 
@@ -30,16 +43,15 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// Watches `region`, unless it is on demand and so follows the program's mappings.
-    pub fn new(region: &Registered) -> Option<Self> {
-        (!region.access().contains(Access::ON_DEMAND)).then(|| {
-            let spans: Vec<_> =
-                region.memory().layout().within(&(0..usize::MAX), Way::is_programs).collect();
-            let mut table = write();
-            table.regions.insert(identity(region), (Arc::clone(region), Vec::new()));
-            spans.into_iter().for_each(|span| table.add(identity(region), span));
-            Self { identity: identity(region), birth: Birth::now() }
-        })
+    /// Watches `memory`. `await_accesses` returns once the accesses that are under way have ended,
+    /// and what was lent has been taken back.
+    pub fn new(memory: Arc<Region>, await_accesses: impl Fn() + Send + Sync + 'static) -> Self {
+        let spans: Vec<_> = memory.layout().within(&(0..usize::MAX), Way::is_programs).collect();
+        let region = Arc::new(Watched { memory, await_accesses: Box::new(await_accesses) });
+        let (identity, mut table) = (identity(&region), write());
+        table.regions.insert(identity, (region, Vec::new()));
+        spans.into_iter().for_each(|span| table.add(identity, span));
+        Self { identity, birth: Birth::now() }
     }
 }
 
