@@ -178,7 +178,7 @@ fn parse_cut(
     let is_alone = match header.operation {
         _ if header.destination_qp == MANAGEMENT_QP => size == mad::SIZE,
         _ if !header.last => is_mtu(size),
-        Operation::Write if header.first => size == header.remote_length as usize,
+        Operation::Write if header.first => size == header.dma_length as usize,
         Operation::Send | Operation::Write | Operation::ReadResponse => size < SHORTEST,
         _ => size == 0,
     };

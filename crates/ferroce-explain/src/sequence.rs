@@ -63,7 +63,7 @@ impl Sequence {
 
     pub fn span(&self, request: &Header) -> Span {
         let is_read = request.operation == Operation::ReadRequest;
-        Span { psn: self.widen(request.psn), read: if is_read { request.remote_length } else { 0 } }
+        Span { psn: self.widen(request.psn), read: if is_read { request.dma_length } else { 0 } }
     }
 
     /// The PSN after a request's, or a later one while the MTU is not known.

@@ -178,7 +178,7 @@ impl Stream {
     fn count(&mut self, packet: &Packet) {
         self.messages += u64::from(packet.header.last);
         self.bytes += u64::from(match packet.header.operation {
-            Operation::ReadRequest => packet.header.remote_length,
+            Operation::ReadRequest => packet.header.dma_length,
             Operation::CompareSwap | Operation::FetchAdd | Operation::AtomicWrite => 8,
             _ => packet.length,
         });

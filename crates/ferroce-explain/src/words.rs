@@ -71,14 +71,14 @@ pub fn message(header: &Header, bytes: u64) -> (&'static str, String) {
         }
         (Operation::CongestionNotification, _) => return ("CNP", "slow down".to_owned()),
         (Operation::Write | Operation::ReadRequest, _) if header.first => {
-            (None, format!(", {} {target}", count(header.remote_length.into(), "byte")))
+            (None, format!(", {} {target}", count(header.dma_length.into(), "byte")))
         }
         (Operation::CompareSwap, _) => {
             (None, format!(", {:#x} to {:#x} {target}", header.compare, header.operand))
         }
         (Operation::FetchAdd, _) => (None, format!(", add {:#x} {target}", header.operand)),
         (Operation::Flush | Operation::AtomicWrite, _) => {
-            (None, format!(", {} {target}", count(header.remote_length.into(), "byte")))
+            (None, format!(", {} {target}", count(header.dma_length.into(), "byte")))
         }
         (Operation::AtomicAcknowledge, _) => (None, format!(", found {:#x}", header.operand)),
         _ => (None, format!(", {}", count(bytes, "byte"))),

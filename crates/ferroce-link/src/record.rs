@@ -99,7 +99,7 @@ impl Record {
     pub fn encode(&self, header: &Header, consumed: Consumed, put: impl Fn(usize, u64)) {
         let (remote, extras) = parts(header);
         let (tag_flag, tag) = match header.tag {
-            Tag::None => (0, header.message_count),
+            Tag::None => (0, header.msn),
             Tag::Immediate(value) => (IMMEDIATE, value),
             Tag::Invalidate(key) => (INVALIDATE, key),
         };
@@ -132,7 +132,7 @@ impl Record {
         };
         if remote {
             append(header.remote.address);
-            append(pair(header.remote.key, header.remote_length));
+            append(pair(header.remote.key, header.dma_length));
         }
         if extras {
             append(header.operand);
@@ -265,14 +265,14 @@ impl Label {
         };
         let tag = (sequence >> 32) as u32;
         match flags & (IMMEDIATE | INVALIDATE) {
-            0 => header.message_count = tag,
+            0 => header.msn = tag,
             IMMEDIATE => header.tag = Tag::Immediate(tag),
             _ => header.tag = Tag::Invalidate(tag),
         }
         if flags & HAS_REMOTE != 0 {
             let (address, rest) = (get(), get());
             header.remote = RemoteAddress { address, key: rest as u32 };
-            header.remote_length = (rest >> 32) as u32;
+            header.dma_length = (rest >> 32) as u32;
         }
         if flags & HAS_EXTRAS != 0 {
             (header.operand, header.compare) = (get(), get());
@@ -320,9 +320,9 @@ pub fn is_one_sided(header: &Header) -> bool {
 /// Whether a header needs the remote part, and the extras.
 #[inline(always)]
 fn parts(header: &Header) -> (bool, bool) {
-    let Header { remote, remote_length, operand, compare, qkey, shared_queue, .. } = header;
+    let Header { remote, dma_length, operand, compare, qkey, shared_queue, .. } = header;
     (
-        remote.address | u64::from(remote.key | remote_length) != 0,
+        remote.address | u64::from(remote.key | dma_length) != 0,
         operand | compare | u64::from(qkey | shared_queue) != 0,
     )
 }
@@ -374,7 +374,7 @@ mod tests {
             psn: Psn::new(0xff_fffe),
             tag: Tag::Invalidate(0xdead_beef),
             remote: RemoteAddress { address: u64::MAX, key: 1 },
-            remote_length: 2,
+            dma_length: 2,
             operand: 3,
             compare: 4,
             qkey: 5,

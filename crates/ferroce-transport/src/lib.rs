@@ -1,5 +1,7 @@
 //! The RC, UC, UD and XRC state machines, their queues and memory keys.
 //!
+//! Functions such as `rxe_resp.c: check_psn` are where Linux 6.12's Soft-RoCE has the same rule.
+//!
 //! Internal to ferroce, with no stable interface. [`QueuePair`] is the entry point.
 #![forbid(unsafe_code)]
 

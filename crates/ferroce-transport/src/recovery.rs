@@ -225,7 +225,7 @@ impl Recovery {
 }
 
 /// Code 1 is 10 µs and code 2 is 20 µs. From there the times go up by turns to 1.5 times and to
-/// twice an even code's, and code 0 stands for 32.
+/// twice an even code's, and code 0 stands for 32. `rxe_comp.c: rnrnak_usec` lists them.
 fn not_ready_delay(code: u8) -> Duration {
     let code = if code == 0 { 32 } else { code };
     let even = 10 << (code / 2);

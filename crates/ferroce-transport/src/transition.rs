@@ -2,7 +2,7 @@
 
 use ferroce_types::{Access, QpAttributes, QpMask, QpState, QpType, Result, bail, ensure, limits};
 
-/// Checks a modification, and returns the state that it leads to.
+/// Checks a modification, and returns the state that it leads to. As Linux's `ib_modify_qp_is_ok`.
 pub(crate) fn check(
     qp_type: QpType,
     present: QpState,

@@ -164,7 +164,7 @@ fn header(message: &Message, length: u32) -> Header {
         ack_request,
         migrated: true,
         remote: remote.unwrap_or_default(),
-        remote_length: remote.map_or(0, |_| length),
+        dma_length: remote.map_or(0, |_| length),
         tag: immediate.map_or(Tag::None, Tag::Immediate),
         ..packet(if remote.is_some() { Operation::Write } else { Operation::Send }, 0)
     }
@@ -303,7 +303,7 @@ fn a_repeated_atomic_gets_its_first_answer() {
 fn a_write_beyond_its_region_changes_nothing_and_fails_the_queue_pair() {
     let mut rig = Rig::new(false);
     let remote = RemoteAddress { address: (1 << 15) - 1, key: KEY };
-    rig.handle(Header { remote, remote_length: 2, ..packet(Operation::Write, 0) }, b"no");
+    rig.handle(Header { remote, dma_length: 2, ..packet(Operation::Write, 0) }, b"no");
     assert_eq!(rig.answers(), [(Acknowledgement::Nak(Nak::RemoteAccess), psn(0))]);
     assert_eq!(
         (rig.qp.state(), &*rig.world.events),

@@ -162,15 +162,15 @@ pub struct Header {
     /// The target of a READ, an atomic, or a WRITE's first packet.
     pub remote: RemoteAddress,
     /// The length of the whole READ or WRITE.
-    pub remote_length: u32,
+    pub dma_length: u32,
     /// What an atomic swaps in or adds; in its acknowledgement, the value found.
     pub operand: u64,
     /// What a compare and swap expects.
     pub compare: u64,
     /// A response's syndrome. Middle READ responses have none.
     pub acknowledgement: Acknowledgement,
-    /// A response's 24-bit count of messages finished.
-    pub message_count: u32,
+    /// The message sequence number: a response's 24-bit count of messages finished.
+    pub msn: u32,
     /// A datagram's Q_Key.
     pub qkey: u32,
     /// The sending queue pair. On the wire only datagrams carry it.

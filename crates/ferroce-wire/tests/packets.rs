@@ -77,7 +77,7 @@ fn captured_fields_have_the_values_that_the_programs_used() {
 
     let immediate = headers("immediate");
     assert_eq!(immediate.iter().filter(|it| it.tag == Tag::Immediate(0x1122_3344)).count(), 5);
-    assert!(immediate.iter().any(|it| it.remote_length == 9001 && it.first && !it.last));
+    assert!(immediate.iter().any(|it| it.dma_length == 9001 && it.first && !it.last));
 
     let refusal = Acknowledgement::Nak(Nak::RemoteAccess);
     assert!(headers("nak-remote-access").iter().any(|it| it.acknowledgement == refusal));

@@ -159,7 +159,7 @@ impl<P: Platform> Session<'_, P> {
             probe.stop(link.as_mut(), self.surroundings.qp.number);
         }
         self.surroundings.qp.engine.schedule_turns();
-        let abandoned = transport.take_abandoned_replies();
+        let abandoned = transport.take_abandoned_responses();
         if let Some(link) = link {
             link.revoke(None);
             if abandoned {

@@ -91,8 +91,8 @@ fn a_retransmission_whose_original_was_not_seen_counts_once() {
 
 #[test]
 fn a_resumed_read_is_a_repeat_and_the_next_read_is_not() {
-    let read = |psn, address, remote_length| {
-        let mut header = Header { remote_length, ..header(Operation::ReadRequest, psn) };
+    let read = |psn, address, dma_length| {
+        let mut header = Header { dma_length, ..header(Operation::ReadRequest, psn) };
         header.remote.address = address;
         batch(1, &[(header, &[])])
     };

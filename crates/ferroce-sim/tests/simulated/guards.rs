@@ -102,7 +102,7 @@ fn only_the_peers_address_may_write() {
         destination_qp: pair.server.qp.number(),
         psn: Psn::new(Tuning::default().psn),
         remote: target.remote(0),
-        remote_length: 4,
+        dma_length: 4,
         ..Header::default()
     };
     let [client, server] = &pair.processes;

@@ -1,14 +1,14 @@
 //! One queue pair: its attributes, its queues, and the requester and responder over them.
 
-mod answers;
+mod completer;
 mod datagram;
 mod inspection;
 mod migration;
 mod posting;
 mod prediction;
-mod replies;
 mod requester;
 mod responder;
+mod responses;
 
 use std::sync::Arc;
 
@@ -167,7 +167,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     /// Whether [`transmit`](Self::transmit) may have something to do.
     #[inline]
     pub fn has_output(&self) -> bool {
-        self.responder.has_replies() || self.requester.cursor < self.sends.works.len()
+        self.responder.has_responses() || self.requester.cursor < self.sends.works.len()
     }
 
     /// Whether it cannot go on until requests are acknowledged, signalled or not.
@@ -185,8 +185,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         environment: &mut impl Environment<Memory = M, Address = A>,
         outlet: &mut impl Outlet<M>,
     ) {
-        if self.responder.has_replies() {
-            self.transmit_replies(environment, outlet);
+        if self.responder.has_responses() {
+            self.transmit_responses(environment, outlet);
         }
         self.transmit_requests(environment, outlet);
     }
@@ -223,8 +223,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         }
     }
 
-    /// Whether it has dropped replies that the peer waits for, since the last call.
-    pub fn take_abandoned_replies(&mut self) -> bool {
+    /// Whether it has dropped responses that the peer waits for, since the last call.
+    pub fn take_abandoned_responses(&mut self) -> bool {
         std::mem::take(&mut self.responder.abandoned)
     }
 
@@ -242,7 +242,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     }
 
     fn reset(&mut self) {
-        let abandoned = self.responder.abandoned || self.responder.has_replies();
+        let abandoned = self.responder.abandoned || self.responder.has_responses();
         self.attributes = QpAttributes { capacity: self.setup.capacity, ..QpAttributes::default() };
         (self.has_alternate, self.has_migrated) = (false, false);
         self.keys.clear();

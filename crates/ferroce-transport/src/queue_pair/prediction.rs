@@ -148,7 +148,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         self.traffic.received_bytes += u64::from(length);
         let responder = &mut self.responder;
         responder.expected = responder.expected.after(mtu.packets(length));
-        responder.message_count = responder.message_count.wrapping_add(1);
+        responder.msn = responder.msn.wrapping_add(1);
         responder.heard_from_peer = true;
         if consumes_receive {
             let tag = message.immediate.map_or(Tag::None, Tag::Immediate);

@@ -75,6 +75,7 @@ impl Requester {
 }
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
+    /// Fences and local requests wait as in `rxe_req.c: rxe_wqe_is_fenced`.
     pub(super) fn transmit_requests(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
@@ -138,7 +139,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             SendOperation::Send(tag) => (Operation::Send, tag),
             SendOperation::Write(remote, immediate) => {
                 if position == 0 {
-                    (header.remote, header.remote_length) = (remote, work.length);
+                    (header.remote, header.dma_length) = (remote, work.length);
                 }
                 (Operation::Write, immediate.map_or(Tag::None, Tag::Immediate))
             }
@@ -196,7 +197,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
                 header.operation = Operation::ReadRequest;
                 header.remote =
                     RemoteAddress { address: address.wrapping_add(position.into()), key };
-                header.remote_length = (work.length - position).min(most);
+                header.dma_length = (work.length - position).min(most);
             }
             SendOperation::CompareSwap { remote, compare, swap } => {
                 header.operation = Operation::CompareSwap;
@@ -216,7 +217,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             }
             _ => return Err(Fault::Local),
         }
-        let packets = mtu.packets(header.remote_length);
+        let packets = mtu.packets(header.dma_length);
         let requester = &mut self.requester;
         let in_flight = requester.next - requester.acknowledged;
         let depth = self.attributes.initiator_depth.max(1).into();
@@ -225,12 +226,12 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         if full || outlet.room(0).is_none() {
             return Ok(None);
         }
-        let admitted = requester.admit(self.setup.number, header.remote_length, mtu, is_new_part);
+        let admitted = requester.admit(self.setup.number, header.dma_length, mtu, is_new_part);
         let Some(length) = admitted else { return Ok(None) };
-        header.remote_length = length;
+        header.dma_length = length;
         let packets = mtu.packets(length);
-        let remote_length = work.operation.placed_bytes().unwrap_or(header.remote_length);
-        let sent = Header { remote_length, ..header };
+        let dma_length = work.operation.placed_bytes().unwrap_or(header.dma_length);
+        let sent = Header { dma_length, ..header };
         outlet.transmit(&sent, mtu, 0, [].as_slice())?;
         let end = requester.next + u64::from(packets);
         requester.fetches.push_back(end);
@@ -238,7 +239,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             requester.read_parts.push_back(end);
         }
         let is_late =
-            header.remote_length > PROMPT_READ || requester.acknowledged < requester.late_read_end;
+            header.dma_length > PROMPT_READ || requester.acknowledged < requester.late_read_end;
         if is_late && !requester.recovery.is_lossy() {
             requester.late_read_end = requester.late_read_end.max(end);
         }

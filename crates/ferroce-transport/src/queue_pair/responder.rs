@@ -10,14 +10,14 @@ use ferroce_types::{
 use ferroce_wire::{Acknowledgement, Header, Nak, Operation, Psn};
 
 use super::QueuePair;
-use super::replies::Reply;
+use super::responses::Response;
 use crate::{Atomic, Environment, Fault, Flush, Ignored, Memory, Payload, Receive};
 
 /// Where the responder stands.
 #[derive(Debug, Default)]
 pub(super) struct Responder {
     pub(super) expected: Psn,
-    pub(super) message_count: u32,
+    pub(super) msn: u32,
     /// The message that has begun and not ended.
     pub(super) message: Option<Partial>,
     pub(super) receive: Receive,
@@ -29,7 +29,7 @@ pub(super) struct Responder {
     pub(super) heard_from_peer: bool,
     /// What recent atomics found, for when they are repeated.
     atomics: VecDeque<(Psn, u64)>,
-    pub(super) replies: VecDeque<Reply>,
+    pub(super) responses: VecDeque<Response>,
     pub(super) abandoned: bool,
     pub(super) next_notification: Instant,
 }
@@ -83,6 +83,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         self.responder.beyond_gap.is_some()
     }
 
+    /// Its PSN is judged as in `rxe_resp.c: check_psn`.
     #[inline]
     pub(super) fn handle_request(
         &mut self,
@@ -124,7 +125,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             _ if !self.is_reliable() || self.responder.message.is_some() => {
                 Err(Refusal::Invalid("a READ or atomic is out of place"))
             }
-            _ if self.responder.replies.len() > 2 * usize::from(limits::READ_DEPTH) + 2 => {
+            _ if self.responder.responses.len() > 2 * usize::from(limits::READ_DEPTH) + 2 => {
                 Err(Refusal::Invalid("too many READs and atomics are in flight"))
             }
             Operation::ReadRequest => self.accept_read(environment, header),
@@ -135,7 +136,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             Ok(packets) => {
                 let responder = &mut self.responder;
                 responder.expected = responder.expected.after(packets);
-                responder.message_count = responder.message_count.wrapping_add(header.last.into());
+                responder.msn = responder.msn.wrapping_add(header.last.into());
                 responder.beyond_gap = None;
                 let stored = matches!(header.operation, Operation::Send | Operation::Write);
                 if stored && (header.ack_request || header.last) && self.is_reliable() {
@@ -148,6 +149,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     }
 
     /// Stores part of a SEND or WRITE, less its first `skip` bytes, and counts its packets.
+    /// Order and sizes are as in `rxe_resp.c: check_op_seq` and `rxe_resp_check_length`.
     #[inline]
     fn store(
         &mut self,
@@ -212,7 +214,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         if header.operation == Operation::Write {
             self.require(Access::REMOTE_WRITE, "the queue pair does not allow REMOTE_WRITE")?;
         }
-        let (operation, remote, length) = (header.operation, header.remote, header.remote_length);
+        let (operation, remote, length) = (header.operation, header.remote, header.dma_length);
         Ok(Partial { operation, domain, remote, length, received: 0 })
     }
 
@@ -239,6 +241,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         copied.map_err(|fault| (fault == Fault::Local).then_some(CompletionStatus::LocalProtection))
     }
 
+    /// One of no bytes needs no key, as in `rxe_resp.c: check_rkey`.
     #[inline]
     fn write(
         &mut self,
@@ -267,7 +270,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     ) -> Result<u32, Refusal> {
         let domain = self.request_domain(environment, header)?;
         self.require(Access::REMOTE_READ, "the queue pair does not allow REMOTE_READ")?;
-        let (remote, length) = (header.remote, header.remote_length);
+        let (remote, length) = (header.remote, header.dma_length);
         if length > limits::MESSAGE_BYTES {
             return Err(Refusal::Invalid("a READ is longer than any message"));
         }
@@ -275,8 +278,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         if length > 0 && keys.remote(remote, length, Access::REMOTE_READ).is_none() {
             return Err(Refusal::Access);
         }
-        let read = Reply::Read { psn: header.psn, domain, remote, length, first: true };
-        self.responder.replies.push_back(read);
+        let read = Response::Read { psn: header.psn, domain, remote, length, first: true };
+        self.responder.responses.push_back(read);
         Ok(self.attributes.path_mtu.packets(length))
     }
 
@@ -303,7 +306,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             responder.atomics.pop_front();
         }
         responder.atomics.push_back((header.psn, found));
-        responder.replies.push_back(Reply::Atomic { psn: header.psn, found });
+        responder.responses.push_back(Response::Atomic { psn: header.psn, found });
         Ok(1)
     }
 
@@ -316,7 +319,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     ) -> Result<u32, Refusal> {
         let (domain, remote) = (self.request_domain(environment, header)?, header.remote);
         if header.operation == Operation::Flush {
-            let flush = Flush::from_header(header.operand, header.remote_length);
+            let flush = Flush::from_header(header.operand, header.dma_length);
             let Flush { placement, length } =
                 flush.ok_or(Refusal::Invalid("a FLUSH is of no known kind"))?;
             self.require(placement, "the queue pair does not allow this FLUSH")?;
@@ -330,14 +333,14 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         } else {
             self.require(Access::REMOTE_WRITE, "the queue pair does not allow REMOTE_WRITE")?;
             let misfit = Refusal::Invalid("an atomic WRITE is not of 8 aligned bytes");
-            if header.remote_length != 8 || !remote.address.is_multiple_of(8) {
+            if header.dma_length != 8 || !remote.address.is_multiple_of(8) {
                 return Err(misfit);
             }
             let mut keys = self.keys.within(environment.keys(), domain);
             let span = keys.remote(remote, 8, Access::REMOTE_WRITE).ok_or(Refusal::Access)?;
             span.memory.atomic(span.offset, Atomic::Swap(header.operand)).map_err(|_| misfit)?;
         }
-        self.responder.replies.push_back(Reply::placed(header.psn));
+        self.responder.responses.push_back(Response::placed(header.psn));
         Ok(1)
     }
 
@@ -351,6 +354,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     }
 
     /// Answers a request that was carried out before. Only a READ is carried out again.
+    /// As `rxe_resp.c: duplicate_request`.
     #[cold]
     fn handle_repeat(
         &mut self,
@@ -365,23 +369,27 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             return;
         }
         // The requester has gone back, and asks again for all that follows.
-        responder.replies.retain(|reply| reply.psn().since(header.psn) < 0);
-        if responder.replies.len() > 2 * usize::from(limits::READ_DEPTH) {
+        responder.responses.retain(|response| response.psn().since(header.psn) < 0);
+        if responder.responses.len() > 2 * usize::from(limits::READ_DEPTH) {
             return;
         }
         if matches!(header.operation, Operation::Flush | Operation::AtomicWrite) {
-            responder.replies.push_back(Reply::placed(header.psn));
+            responder.responses.push_back(Response::placed(header.psn));
         } else if header.operation != Operation::ReadRequest {
             let known = responder.atomics.iter().rfind(|(psn, _)| *psn == header.psn);
             match known {
-                Some(&(psn, found)) => responder.replies.push_back(Reply::Atomic { psn, found }),
+                Some(&(psn, found)) => {
+                    responder.responses.push_back(Response::Atomic { psn, found })
+                }
                 // Silence would leave a local requester with the wrong numbers waiting for ever.
                 None => responder.acknowledge(Acknowledgement::PLAIN),
             }
         } else if self.accept_read(environment, header).is_err() {
             // It may be a stray copy that outlived its region, so the queue pair stays well.
             let acknowledgement = Acknowledgement::Nak(Nak::RemoteAccess);
-            self.responder.replies.push_back(Reply::Plain { psn: header.psn, acknowledgement });
+            self.responder
+                .responses
+                .push_back(Response::Plain { psn: header.psn, acknowledgement });
         }
     }
 
@@ -450,6 +458,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         domain.ok_or(Refusal::Invalid("the XRC domain has no such shared receive queue"))
     }
 
+    /// The queue pair's own rights, as in `rxe_resp.c: check_op_valid`.
     #[inline]
     fn require(&self, right: Access, cause: &'static str) -> Result<(), Refusal> {
         if self.attributes.access.contains(right) { Ok(()) } else { Err(Refusal::Invalid(cause)) }

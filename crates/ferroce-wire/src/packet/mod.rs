@@ -111,7 +111,7 @@ fn parse_extensions(header: &mut Header, reader: &mut Reader<'_>) -> Result<(), 
         header.remote = RemoteAddress { address: reader.u64()?, key: reader.u32()? };
     }
     if layout.remote {
-        header.remote_length = reader.u32()?;
+        header.dma_length = reader.u32()?;
     }
     if layout.word {
         header.operand = u64::from_ne_bytes(reader.take()?);
@@ -125,7 +125,7 @@ fn parse_extensions(header: &mut Header, reader: &mut Reader<'_>) -> Result<(), 
         let syndrome = (word >> 24) as u8;
         header.acknowledgement =
             Acknowledgement::from_syndrome(syndrome).ok_or(Malformed::Syndrome(syndrome))?;
-        header.message_count = low_24(word);
+        header.msn = low_24(word);
     }
     if layout.atomic_result {
         header.operand = reader.u64()?;
@@ -198,7 +198,7 @@ fn emit_extensions(header: &Header, writer: &mut Writer<'_>) {
         writer.u32(header.remote.key);
     }
     if layout.remote {
-        writer.u32(header.remote_length);
+        writer.u32(header.dma_length);
     }
     if layout.word {
         writer.put(header.operand.to_ne_bytes());
@@ -209,7 +209,7 @@ fn emit_extensions(header: &Header, writer: &mut Writer<'_>) {
     }
     if layout.acknowledgement {
         let syndrome = u32::from(header.acknowledgement.syndrome());
-        writer.u32(syndrome << 24 | low_24(header.message_count));
+        writer.u32(syndrome << 24 | low_24(header.msn));
     }
     if layout.atomic_result {
         writer.put(header.operand.to_be_bytes());
@@ -236,7 +236,7 @@ pub fn cut(burst: &Header, index: u32, count: u32) -> Header {
     if index != 0 {
         header.first = false;
         header.remote = RemoteAddress::default();
-        header.remote_length = 0;
+        header.dma_length = 0;
     }
     if index + 1 != count {
         header.last = false;

@@ -44,7 +44,7 @@ fn write(length: u32) -> Header {
         psn: Psn::new(0xff_fffe),
         tag: Tag::Immediate(9),
         remote: RemoteAddress { address: 0x1000, key: 3 },
-        remote_length: length,
+        dma_length: length,
         ..Header::default()
     }
 }

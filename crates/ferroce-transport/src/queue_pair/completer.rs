@@ -1,4 +1,5 @@
-//! The listening half of the requester: acknowledgements, fetched data, and silence.
+//! The listening half of the requester, which Soft-RoCE calls the completer:
+//! acknowledgements, fetched data, and silence.
 
 use ferroce_types::CompletionStatus;
 use ferroce_wire::{Acknowledgement, Header, Nak, Operation, Psn};
@@ -12,7 +13,7 @@ const RNR_FOR_EVER: u8 = 7;
 const SEQUENCE_ERROR: Acknowledgement = Acknowledgement::Nak(Nak::Sequence);
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
-    /// Handles a local peer's report that it dropped requests, or the replies to them.
+    /// Handles a local peer's report that it dropped requests, or the responses to them.
     pub fn handle_bounce(&mut self, environment: &mut impl Environment<Memory = M, Address = A>) {
         self.requester.recovery.suspect(self.requester.highest);
         self.restart_timers(environment);
@@ -91,6 +92,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         }
     }
 
+    /// What each answer means is as in `rxe_comp.c: check_ack`.
     #[inline]
     pub(super) fn handle_response(
         &mut self,
@@ -154,6 +156,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
 
     /// Completes what lies before the packet `end`. Only its own response answers for a READ or an
     /// atomic: if one is skipped it is asked for again, and this returns false.
+    /// As `rxe_comp.c: check_psn`.
     #[inline]
     fn acknowledge(
         &mut self,

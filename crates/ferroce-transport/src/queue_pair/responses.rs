@@ -14,7 +14,7 @@ const NOTIFICATION_INTERVAL: Duration = Duration::from_micros(50);
 
 /// An answer that has not been sent, or not all of it.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Reply {
+pub(super) enum Response {
     Plain {
         psn: Psn,
         acknowledgement: Acknowledgement,
@@ -30,13 +30,13 @@ pub(super) enum Reply {
         length: u32,
         first: bool,
     },
-    /// A CNP. It has no number of its own, and keeps the place of the reply behind it.
+    /// A CNP. It has no number of its own, and keeps the place of the response behind it.
     Congestion {
         psn: Psn,
     },
 }
 
-impl Reply {
+impl Response {
     /// The answer to a FLUSH or an atomic WRITE.
     pub(super) fn placed(psn: Psn) -> Self {
         Self::Read { psn, domain: 0, remote: RemoteAddress::default(), length: 0, first: true }
@@ -53,8 +53,8 @@ impl Reply {
 
 impl Responder {
     #[inline]
-    pub(super) fn has_replies(&self) -> bool {
-        !self.replies.is_empty()
+    pub(super) fn has_responses(&self) -> bool {
+        !self.responses.is_empty()
     }
 
     /// Queues an ACK of the last packet or a NAK of the expected one. Either covers all before it,
@@ -63,19 +63,19 @@ impl Responder {
     pub(super) fn acknowledge(&mut self, acknowledgement: Acknowledgement) {
         let is_ack = matches!(acknowledgement, Acknowledgement::Ack(_));
         let psn = if is_ack { self.expected.previous() } else { self.expected };
-        let reply = Reply::Plain { psn, acknowledgement };
-        match self.replies.back_mut() {
-            Some(Reply::Plain { psn: waiting, .. }) if waiting.since(psn) > 0 => {}
-            Some(waiting @ Reply::Plain { .. }) => *waiting = reply,
-            _ => self.replies.push_back(reply),
+        let response = Response::Plain { psn, acknowledgement };
+        match self.responses.back_mut() {
+            Some(Response::Plain { psn: waiting, .. }) if waiting.since(psn) > 0 => {}
+            Some(waiting @ Response::Plain { .. }) => *waiting = response,
+            _ => self.responses.push_back(response),
         }
     }
 
     /// Gives up the READs that are still to be served.
     pub(super) fn abandon_reads(&mut self) {
-        let before = self.replies.len();
-        self.replies.retain(|reply| !matches!(reply, Reply::Read { length: 1.., .. }));
-        self.abandoned |= self.replies.len() < before;
+        let before = self.responses.len();
+        self.responses.retain(|response| !matches!(response, Response::Read { length: 1.., .. }));
+        self.abandoned |= self.responses.len() < before;
     }
 }
 
@@ -84,8 +84,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
     /// of its own. If so that ACK is not sent: the caller tells the peer in its own way.
     pub fn take_acknowledgement(&mut self, psn: Psn, length: u32) -> bool {
         let last = psn.after(self.attributes.path_mtu.packets(length)).previous();
-        let is_it = |reply: &mut Reply| matches!(*reply, Reply::Plain { psn, acknowledgement: Acknowledgement::PLAIN } if psn == last);
-        self.responder.replies.pop_back_if(is_it).is_some()
+        let is_it = |response: &mut Response| matches!(*response, Response::Plain { psn, acknowledgement: Acknowledgement::PLAIN } if psn == last);
+        self.responder.responses.pop_back_if(is_it).is_some()
     }
 
     /// Tells a peer that was refused for want of a receive that there is one now. It is an ACK with
@@ -95,7 +95,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         let responder = &mut self.responder;
         responder.was_not_ready = false;
         let (psn, acknowledgement) = (responder.expected.previous(), Acknowledgement::Ack(1));
-        responder.replies.push_back(Reply::Plain { psn, acknowledgement });
+        responder.responses.push_back(Response::Plain { psn, acknowledgement });
     }
 
     /// Handles the congestion mark that a switch has put on a packet from the peer.
@@ -112,50 +112,51 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             return;
         }
         let (now, responder) = (environment.now(), &mut self.responder);
-        let first = responder.replies.front();
-        if now >= responder.next_notification && !matches!(first, Some(Reply::Congestion { .. })) {
+        let first = responder.responses.front();
+        if now >= responder.next_notification && !matches!(first, Some(Response::Congestion { .. }))
+        {
             responder.next_notification = now + NOTIFICATION_INTERVAL;
-            let psn = first.map_or(responder.expected.previous(), Reply::psn);
-            responder.replies.push_front(Reply::Congestion { psn });
+            let psn = first.map_or(responder.expected.previous(), Response::psn);
+            responder.responses.push_front(Response::Congestion { psn });
         }
     }
 
     #[inline(never)]
-    pub(super) fn transmit_replies(
+    pub(super) fn transmit_responses(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
         outlet: &mut impl Outlet<M>,
     ) {
         let mtu = self.attributes.path_mtu;
-        while let Some(&reply) = self.responder.replies.front() {
-            let mut header = self.header(reply.psn());
-            header.message_count = self.responder.message_count & 0xff_ffff;
-            match reply {
-                Reply::Plain { acknowledgement, .. } => {
+        while let Some(&response) = self.responder.responses.front() {
+            let mut header = self.header(response.psn());
+            header.msn = self.responder.msn & 0xff_ffff;
+            match response {
+                Response::Plain { acknowledgement, .. } => {
                     header.operation = Operation::Acknowledge;
                     header.acknowledgement = acknowledgement;
                 }
-                Reply::Atomic { found, .. } => {
+                Response::Atomic { found, .. } => {
                     header.operation = Operation::AtomicAcknowledge;
                     header.operand = found;
                 }
-                Reply::Congestion { .. } => {
+                Response::Congestion { .. } => {
                     header.operation = Operation::CongestionNotification;
                     (header.psn, header.migrated) = (Psn::default(), false);
                 }
-                Reply::Read { length: 0, .. } => header.operation = Operation::ReadResponse,
-                Reply::Read { .. } => match self.transmit_read(environment, outlet, header) {
+                Response::Read { length: 0, .. } => header.operation = Operation::ReadResponse,
+                Response::Read { .. } => match self.transmit_read(environment, outlet, header) {
                     Ok(true) => continue,
                     Ok(false) => return,
                     Err(_) => {
-                        self.abort_read(environment, reply.psn());
+                        self.abort_read(environment, response.psn());
                         continue;
                     }
                 },
             }
             // With no payload there is nothing to fail.
             let _ = outlet.transmit(&header, mtu, 0, [].as_slice());
-            self.responder.replies.pop_front();
+            self.responder.responses.pop_front();
         }
     }
 
@@ -166,8 +167,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         outlet: &mut impl Outlet<M>,
         mut header: Header,
     ) -> Result<bool, Fault> {
-        let Some(Reply::Read { psn, domain, remote, length, first }) =
-            self.responder.replies.front_mut()
+        let Some(Response::Read { psn, domain, remote, length, first }) =
+            self.responder.responses.front_mut()
         else {
             return Ok(false);
         };
@@ -187,7 +188,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         *length -= burst;
         *first = false;
         if header.last {
-            self.responder.replies.pop_front();
+            self.responder.responses.pop_front();
         }
         Ok(true)
     }
@@ -200,8 +201,8 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         psn: Psn,
     ) {
         let acknowledgement = Acknowledgement::Nak(Nak::RemoteAccess);
-        self.responder.replies.clear();
-        self.responder.replies.push_back(Reply::Plain { psn, acknowledgement });
+        self.responder.responses.clear();
+        self.responder.responses.push_back(Response::Plain { psn, acknowledgement });
         environment.raise(AsyncEventKind::QpAccessError);
         self.fail(environment);
     }
