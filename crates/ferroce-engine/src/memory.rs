@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ferroce_transport::WindowKind;
-use ferroce_types::{Access, Result, ensure};
+use ferroce_types::{Access, Result, Sge, ensure};
 
 use crate::{Platform, ProtectionDomain};
 
@@ -90,6 +90,11 @@ impl<P: Platform> ProtectionDomain<P> {
             engine.keys.register(self.handle(), Arc::clone(&memory), address, access, random)?;
         retained.keep();
         Ok(self.context().list(MemoryRegion { key: Key::new(self, key), memory, address, access }))
+    }
+
+    /// The memory that `range` names, and where in it the range starts, if it allows `access`.
+    pub fn locate(&self, range: &Sge, access: Access) -> Result<(Arc<P::Memory>, u64)> {
+        self.engine().keys.locate(range, self.handle(), access)
     }
 
     /// Makes an unbound window.

@@ -8,7 +8,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockWriteGuard};
 
-use ferroce_types::{Access, Result, bail, ensure, limits};
+use ferroce_types::{Access, Result, Sge, bail, ensure, limits, sync};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{Binding, BriefLock, Memory};
@@ -174,6 +174,23 @@ impl<M: Memory> KeyTable<M> {
             Some(Slot::Region(grant)) => grant.users(),
             _ => Vec::new(),
         }
+    }
+
+    /// The memory that `range` names, and where in it the range starts, with the errors of
+    /// ibv_advise_mr(3).
+    pub fn locate(&self, range: &Sge, domain: u32, access: Access) -> Result<(Arc<M>, u64)> {
+        let (key, slots) = (range.key, sync::read(&self.slots));
+        let grant = match slots.get(&(key >> 8)) {
+            Some(Slot::Region(grant)) if grant.key == key => grant,
+            Some(Slot::Window { .. }) => bail!(EINVAL, "key {key:#x} is a window's"),
+            _ => bail!(ENOENT, "key {key:#x} is not registered"),
+        };
+        ensure!(grant.domain == domain, EPERM, "key {key:#x} is of another protection domain");
+        ensure!(grant.access.contains(access), EPERM, "key {key:#x} lacks {access:?}");
+        let Some(offset) = grant.locate(range.address, range.length.into()) else {
+            bail!(EFAULT, "the range is not within the region of key {key:#x}");
+        };
+        Ok((Arc::clone(&grant.registration.memory), offset))
     }
 
     /// The grant of `key`, which the queue pair `qp` may then cache.

@@ -235,12 +235,13 @@ pub unsafe extern "C" fn ibv_advise_mr(
 ) -> c_int {
     const FLUSH: u32 = 1;
     call::code(|| {
-        pd.required("pd")?.domain()?.context().check_usable()?;
+        let domain = pd.required("pd")?.domain()?;
+        domain.context().check_usable()?;
         ensure!(flags & !FLUSH == 0, EINVAL, "flags has unknown bits");
-        let populate = match advice {
-            0 => libc::MADV_POPULATE_READ,
-            1 => libc::MADV_POPULATE_WRITE,
-            2 => return Ok(()),
+        let (populate, access) = match advice {
+            0 => (Some(libc::MADV_POPULATE_READ), Access::empty()),
+            1 => (Some(libc::MADV_POPULATE_WRITE), Access::LOCAL_WRITE),
+            2 => (None, Access::empty()),
             _ => bail!(EOPNOTSUPP, "advice {advice} is unknown"),
         };
         // SAFETY: the program passes that many entries. Populating changes no byte, and the kernel
@@ -248,12 +249,12 @@ pub unsafe extern "C" fn ibv_advise_mr(
         unsafe {
             let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
             for sge in array(list, count as usize, "sg_list")? {
-                let lead = sge.address as usize % page;
-                libc::madvise(
-                    (sge.address as usize - lead) as _,
-                    lead + sge.length as usize,
-                    populate,
-                );
+                let (memory, offset) = domain.locate(sge, access)?;
+                let address = memory.as_ptr().addr().wrapping_add(offset as usize);
+                let lead = address % page;
+                if let Some(populate) = populate {
+                    libc::madvise((address - lead) as _, lead + sge.length as usize, populate);
+                }
             }
         }
         Ok(())

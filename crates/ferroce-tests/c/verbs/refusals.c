@@ -47,6 +47,18 @@ void check_limits(void)
 	REFUSED(ibv_reg_mr(rig.pd, pages, 4096, IBV_ACCESS_LOCAL_WRITE), EFAULT);
 	REFUSED(ibv_reg_mr(rig.pd, rig.buffer, 64, IBV_ACCESS_REMOTE_WRITE), EINVAL);
 
+	struct ibv_mr *lazy = ibv_reg_mr(rig.pd, pages, 4096, IBV_ACCESS_ON_DEMAND);
+	CHECK(lazy);
+	struct ibv_sge range = { (uintptr_t)pages, 4096, lazy->lkey };
+	CHECK(!ibv_advise_mr(rig.pd, IBV_ADVISE_MR_ADVICE_PREFETCH, 0, &range, 1));
+	CHECK(ibv_advise_mr(rig.pd, IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE, 0, &range, 1) == EPERM);
+	struct ibv_pd *other = ibv_alloc_pd(rig.context);
+	CHECK(ibv_advise_mr(other, IBV_ADVISE_MR_ADVICE_PREFETCH, 0, &range, 1) == EPERM);
+	range.length++;
+	CHECK(ibv_advise_mr(rig.pd, IBV_ADVISE_MR_ADVICE_PREFETCH, 0, &range, 1) == EFAULT);
+	CHECK(!ibv_dereg_mr(lazy));
+	CHECK(ibv_advise_mr(rig.pd, IBV_ADVISE_MR_ADVICE_PREFETCH, 0, &range, 1) == ENOENT);
+
 	struct ibv_qp *qp = make_qp(&rig, qp_defaults(&rig, IBV_QPT_RC));
 	connect_to(&rig, qp, qp->qp_num);
 	struct ibv_recv_wr requests[DEPTH + 1] = {}, *bad = NULL;
