@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use ferroce_engine::{
-    Dispatch, Engine, Flow, Gate, Invitation, Platform, Poller, PortPolicy, Standing,
+    Dispatch, Engine, Flow, Gate, Injection, Invitation, Platform, Poller, PortPolicy, Standing,
 };
 use ferroce_link::{AnyLink, LocalLink, Progress, Round, System};
 use ferroce_subnet::Subnet;
@@ -162,6 +162,13 @@ impl Host {
         self.wakers.watch_wire(wire);
         blocks.iter().for_each(|block| wire.adopt_block(*block));
         Ok(wire)
+    }
+
+    /// Breaks or mends something in this process, if faults are allowed.
+    pub fn inject(&self, injection: Injection<'_>) -> Result<()> {
+        self.engine().check_process()?;
+        let _only_thread = lock(&self.following_network);
+        self.engine().inject(injection)
     }
 }
 

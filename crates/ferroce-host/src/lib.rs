@@ -15,8 +15,10 @@ pub mod netlink;
 mod pollers;
 mod random;
 mod registry;
+mod requests;
 pub mod scratch;
 mod signal;
+mod system_call;
 #[cfg(test)]
 mod testing;
 mod thread;

@@ -98,13 +98,13 @@ impl Worker {
             KICK if wakers.leaving.swap(false, AcqRel) => {
                 self.engine.shutdown();
                 host.drain_wire();
-                host.add_counts();
+                host.counts_added.add_news(host.engine());
                 *lock(&wakers.has_left.0) = true;
                 wakers.has_left.1.notify_all();
             }
             KICK => self.was_kicked = true,
             ALARM => self.timer_went_off = true,
-            CONSOLE => host.console.serve(host),
+            CONSOLE => crate::requests::serve(host),
             NETWORK => host.follow_network(),
             WIRE => {
                 wakers.wire_is_armed.store(false, Release);

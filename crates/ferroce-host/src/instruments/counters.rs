@@ -11,14 +11,14 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
-use ferroce_engine::Device;
+use ferroce_engine::{Device, Engine, Platform};
 use ferroce_transport::Traffic;
 use ferroce_types::{Error, Result};
 use rustc_hash::FxHashMap;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::remote;
-use crate::{Host, lock, scratch};
+use crate::{lock, scratch};
 
 /// The counters, in the order of their values.
 pub const NAMES: [&str; 3] = ["sent_bytes", "rcvd_bytes", "retransmitted_packets"];
@@ -39,15 +39,15 @@ pub fn read(device: &Device) -> Result<Values> {
     add(&file, Values::default()).map_err(failed)
 }
 
-impl Host {
+impl Added {
     /// Adds what this process has carried since the last time, to the counters that are read.
-    pub(crate) fn add_counts(&self) {
+    pub(crate) fn add_news(&self, engine: &Engine<impl Platform>) {
         let Some(folder) = scratch::find_folder() else { return };
-        let mut added = lock(&self.counts_added.0);
-        for device in self.engine().all_devices() {
+        let mut added = lock(&self.0);
+        for device in engine.all_devices() {
             let Ok(file) = open(&folder, &device, false) else { continue };
             let Traffic { sent_bytes, received_bytes, retransmitted_packets, .. } =
-                self.engine().traffic_on(&device);
+                engine.traffic_on(&device);
             let now = [sent_bytes, received_bytes, retransmitted_packets];
             let before = added.entry(device.guid()).or_default();
             let news = std::array::from_fn(|at| now[at].saturating_sub(before[at]));

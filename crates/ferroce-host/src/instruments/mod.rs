@@ -1,24 +1,23 @@
 //! Capture, faults, strict checks and status on Linux: their settings, files and sockets.
 
 pub mod capture;
-mod console;
+pub(crate) mod console;
 pub mod counters;
 pub mod failures;
 pub mod remote;
 pub mod report;
-mod resources;
+pub(crate) mod resources;
 pub mod settings;
 
 use std::fmt;
 use std::sync::Arc;
 
-use ferroce_engine::{Engine, Injection};
+use ferroce_engine::{Engine, Platform};
 use ferroce_types::Result;
 
 use self::capture::Capture;
 pub(crate) use self::console::Console;
 use self::settings::Settings;
-use crate::{Host, lock};
 
 /// What the environment asks for, made ready before an engine starts.
 pub(crate) struct Prepared {
@@ -39,7 +38,7 @@ impl Prepared {
         self.capture.as_ref().map_or(0, Capture::identity)
     }
 
-    pub(crate) fn install(self, engine: &Arc<Engine<Host>>) {
+    pub(crate) fn install(self, engine: &Arc<Engine<impl Platform>>) {
         if let Some(capture) = self.capture {
             engine.record_with(Box::new(capture));
         }
@@ -49,15 +48,6 @@ impl Prepared {
         if self.settings.strict {
             engine.be_strict(print_finding);
         }
-    }
-}
-
-impl Host {
-    /// Breaks or mends something in this process, if faults are allowed.
-    pub fn inject(&self, injection: Injection<'_>) -> Result<()> {
-        self.engine().check_process()?;
-        let _only_thread = lock(&self.following_network);
-        self.engine().inject(injection)
     }
 }
 

@@ -4,12 +4,12 @@
 
 use std::collections::BTreeMap;
 
-use ferroce_engine::{ConnectionStatus, DropCause, QueuePairStatus};
+use ferroce_engine::{ConnectionStatus, DropCause, Engine, Platform, QueuePairStatus};
 use ferroce_types::QpType;
 use ferroce_types::cm::Address;
 use serde::{Deserialize, Serialize};
 
-use crate::Host;
+use crate::udp::WireCounters;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -50,9 +50,7 @@ pub struct QpReport {
     pub received_bytes_per_second: Option<u64>,
 }
 
-pub(super) fn describe(host: &Host) -> Report {
-    let engine = host.engine();
-    let wire = host.wire().map(|wire| wire.counters()).unwrap_or_default();
+pub(crate) fn describe(engine: &Engine<impl Platform>, wire: WireCounters) -> Report {
     let drops = DropCause::ALL.iter().map(|&cause| {
         let on_wire = if cause == DropCause::Malformed { wire.malformed } else { 0 };
         (cause.name(), engine.drops().total(cause) + on_wire)
@@ -62,14 +60,14 @@ pub(super) fn describe(host: &Host) -> Report {
     let drops = drops.chain(more).filter(|(_, count)| *count > 0);
     Report {
         faults_allowed: engine.allows_faults(),
-        ids: engine.connection_statuses().iter().map(|status| id(host, status)).collect(),
+        ids: engine.connection_statuses().iter().map(|status| id(engine, status)).collect(),
         queue_pairs: engine.queue_pair_statuses().iter().map(queue_pair).collect(),
         drops: drops.map(|(cause, count)| (cause.into(), count)).collect(),
     }
 }
 
-fn id(host: &Host, (status, qp_number): &ConnectionStatus) -> IdReport {
-    let device = host.engine().device_for_id(&status.addresses, status.qp_type);
+fn id(engine: &Engine<impl Platform>, (status, qp_number): &ConnectionStatus) -> IdReport {
+    let device = engine.device_for_id(&status.addresses, status.qp_type);
     let address = |address| match address {
         Address::Ip(address) => address.to_string(),
         Address::Ib(address) => format!("[{}]:{:#x}", address.gid, address.service_id),

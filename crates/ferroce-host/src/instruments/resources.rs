@@ -5,16 +5,15 @@
 
 use std::net::SocketAddr;
 
-use ferroce_engine::{ConnectionStatus, QueuePairStatus, Resource};
+use ferroce_engine::{ConnectionStatus, Engine, Platform, QueuePairStatus, Resource};
 use ferroce_types::cm::Address;
 use ferroce_types::{QpState, limits};
 
-use crate::Host;
 use crate::netlink::message::Attributes;
 use crate::netlink::nldev::*;
 
-pub(super) fn describe(host: &Host) -> Vec<u8> {
-    let (engine, mut all) = (host.engine(), Attributes::default());
+pub(crate) fn describe(engine: &Engine<impl Platform>) -> Vec<u8> {
+    let mut all = Attributes::default();
     for status in engine.queue_pair_statuses() {
         all.add(RES_QP, queue_pair(&status).add_word(DEV_INDEX, status.device.index()));
     }

@@ -135,7 +135,7 @@ pub fn route(namespace: &Namespace, table: &Table, query: Query) -> Result<Route
     if let Some(link) = table.links.get(&interface) {
         let name = link.name.as_bytes();
         // Old kernels allow it only to root.
-        _ = crate::udp::set_option(&socket, libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name);
+        _ = crate::system_call::set_option(&socket, libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name);
     }
     rustix::net::connect(&socket, &scoped(destination, UDP_PORT)).map_err(failed)?;
     let own =

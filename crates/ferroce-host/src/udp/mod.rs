@@ -41,7 +41,6 @@ pub use self::receiver::News;
 use self::receiver::Receiver;
 use self::sender::Sender;
 use self::sockets::Family;
-pub(crate) use self::system::set_option;
 use self::watch_list::{WatchList, Watched};
 use crate::descriptor::Descriptor;
 use crate::namespace::Namespace;

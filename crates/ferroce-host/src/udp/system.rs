@@ -6,10 +6,12 @@
 use std::mem::{self, MaybeUninit};
 use std::os::fd::AsRawFd;
 
-use libc::{c_int, c_long};
-use rustix::io::{self, Errno};
+use libc::c_int;
+use rustix::io;
 
 use crate::descriptor::Descriptor;
+use crate::system_call::checked;
+pub use crate::system_call::set_option;
 
 /// The most datagrams that one call sends.
 pub const MAX_SENDS: usize = 32;
@@ -106,16 +108,6 @@ pub fn receive_one(
     Ok(1)
 }
 
-/// Sets a socket option to the bytes of `value`.
-pub fn set_option(socket: &Descriptor, level: c_int, name: c_int, value: &[u8]) -> io::Result<()> {
-    // SAFETY: the kernel reads the slice. No option that we pass here holds a pointer.
-    let status = checked(|| unsafe {
-        libc::setsockopt(socket.as_raw_fd(), level, name, value.as_ptr().cast(), value.len() as _)
-            .into()
-    });
-    status.map(drop)
-}
-
 /// Sets a socket option that is a number.
 pub fn set_number(socket: &Descriptor, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
     set_option(socket, level, name, &value.to_ne_bytes())
@@ -168,13 +160,4 @@ fn message_header(
     header.msg_hdr.msg_control = control.cast();
     header.msg_hdr.msg_controllen = control.len() as _;
     header
-}
-
-fn checked(call: impl FnOnce() -> c_long) -> io::Result<usize> {
-    // SAFETY: the pointer is to this thread's `errno`.
-    unsafe {
-        let errno = libc::__errno_location();
-        let before = errno.read();
-        usize::try_from(call()).map_err(|_| Errno::from_raw_os_error(errno.replace(before)))
-    }
 }

@@ -22,7 +22,7 @@ pub struct Datagram {
 }
 
 impl<M: Memory, A: Clone> QueuePair<M, A> {
-    /// Handles a datagram. Its keys are checked as in `rxe_recv.c: check_keys`.
+    /// Handles a datagram. Its Q_Key is checked as in `rxe_recv.c: check_keys`.
     pub fn handle_datagram(
         &mut self,
         environment: &mut impl Environment<Memory = M, Address = A>,
