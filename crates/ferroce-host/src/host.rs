@@ -337,7 +337,7 @@ impl System for Host {
     type Socket = Connection;
     type Bell = Bell;
 
-    const SPIN: Duration = Duration::from_micros(50);
+    const SPIN: Duration = ferroce_link::SPIN;
 
     #[inline(always)]
     fn shared(&self) -> &Progress<Self> {

@@ -26,6 +26,7 @@ pub mod udp;
 mod wakers;
 
 pub use exit::{Layer, before_goodbye};
+pub use ferroce_link::{SPIN, Spin, Spinner};
 pub use ferroce_process::{descriptor, fork, memory, numbers, shield};
 use ferroce_types::sync::lock;
 pub use host::{Claim, Host};

@@ -32,7 +32,9 @@ pub use invitation::Ticket;
 pub use link::LocalLink;
 pub use outlet::LocalOutlet;
 pub use peer::Peer;
-pub use progress::{Attendant, Habits, Progress, deliver, hand_over, poll, spin};
+pub use progress::{
+    Attendant, Habits, Progress, SPIN, Spin, Spinner, deliver, hand_over, poll, spin,
+};
 pub use ring::{CONTROL_BYTES, LANES, LINE, Words};
 pub use round::Round;
 pub use system::{Pull, Pulled, Segment, Shape, Socket, System};

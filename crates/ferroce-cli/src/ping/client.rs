@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use ferroce::cm::{EventChannel, EventKind, Id, Offer, PortSpace};
 use ferroce::verbs::{Completion, CompletionQueue, QpOptions, QpType, QueuePair, SendRequest};
 use ferroce::{Backend, Buffer, ErrorKind};
+use ferroce_host::Spinner;
 
 use super::{GREETING, peer_backend};
 use crate::backend::Outcome;
@@ -127,7 +128,7 @@ impl Client {
         let (began, mut time) = (Instant::now(), Duration::ZERO);
         link.queue_pair.post_send(SendRequest::send(message))?;
         for _ in 0..2 {
-            let completion = self.next(&mut link.completions, began)?;
+            let completion = self.next(&mut link.completions)?;
             if completion.id() == RECEIVE {
                 time = began.elapsed();
             }
@@ -140,21 +141,9 @@ impl Client {
         }
     }
 
-    fn next(
-        &self,
-        completions: &mut CompletionQueue,
-        began: Instant,
-    ) -> ferroce::Result<Completion> {
-        while began.elapsed() < SPIN {
-            if let Some(completion) = completions.poll()? {
-                return Ok(completion);
-            }
-            // The server may be waiting for this core.
-            if began.elapsed() > SPIN / 50 {
-                std::thread::yield_now();
-            }
-        }
-        completions.wait(Some(self.timeout))
+    fn next(&self, completions: &mut CompletionQueue) -> ferroce::Result<Completion> {
+        let polled = Spinner::new().start(SPIN).until(|| completions.poll().transpose());
+        polled.unwrap_or_else(|| completions.wait(Some(self.timeout)))
     }
 
     fn explain(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ferroce_engine::{Engine, Poller};
 
-use super::{arm, empty, visit, visit_wire};
+use super::{Spinner, arm, empty, visit, visit_wire};
 use crate::System;
 use crate::round::Caller;
 
@@ -28,12 +28,14 @@ pub struct Habits {
     pub poller: Cell<Poller>,
     polls: Cell<u32>,
     empty_polls: Cell<u32>,
+    spinner: Spinner,
 }
 
 impl Habits {
     /// Those of a thread that has not polled.
     pub const fn new(poller: Poller) -> Self {
-        Self { poller: Cell::new(poller), polls: Cell::new(0), empty_polls: Cell::new(0) }
+        let (polls, empty_polls) = (Cell::new(0), Cell::new(0));
+        Self { poller: Cell::new(poller), polls, empty_polls, spinner: Spinner::new() }
     }
 }
 
@@ -86,8 +88,7 @@ pub fn spin<S: System>(
     habits: &Habits,
     mut done: impl FnMut() -> bool,
 ) -> bool {
-    let (system, progress) = (engine.platform(), engine.platform().shared());
-    let deadline = system.now() + S::SPIN;
+    let progress = engine.platform().shared();
     // The answer may come while this spins, and then a wake-up would be wasted.
     if progress.attendance.is_ticking() {
         let peers = progress.hot.of(habits.poller.get()).try_lock();
@@ -96,17 +97,12 @@ pub fn spin<S: System>(
             hand_over(engine, habits);
         }
     }
-    loop {
-        for _ in 0..8 {
-            poll_as(engine, habits, true, Caller::Waiting);
-            if done() {
-                return true;
-            }
-        }
-        if system.now() >= deadline {
-            return false;
-        }
-    }
+    let mut attempt = || {
+        poll_as(engine, habits, true, Caller::Waiting);
+        done().then_some(())
+    };
+    let spin = habits.spinner.start(S::SPIN);
+    spin.burst(&mut attempt).or_else(|| spin.until(attempt)).is_some()
 }
 
 /// Says that the program may now sleep, so arrivals must not wait for its next call.

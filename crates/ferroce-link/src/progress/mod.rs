@@ -10,6 +10,7 @@ mod attendance;
 mod attendant;
 mod calls;
 mod hot;
+mod spinner;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -21,6 +22,7 @@ use self::attendance::Attendance;
 pub use self::attendant::Attendant;
 pub use self::calls::{Habits, deliver, hand_over, poll, spin};
 use self::hot::HotPeers;
+pub use self::spinner::{SPIN, Spin, Spinner};
 use crate::ring::Wake;
 use crate::round::{self, Caller};
 use crate::{Peer, Round, System};

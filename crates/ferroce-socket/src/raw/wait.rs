@@ -14,12 +14,10 @@ use std::{io, mem, ptr};
 
 use ferroce::verbs::CompletionQueue;
 use ferroce_host::descriptor::Descriptor;
+use ferroce_host::{SPIN, Spinner};
 use rustix::event::EventfdFlags;
 
 use super::{Error, Result, failure, lock};
-
-/// About what it costs to sleep and be woken, which is what spinning can save.
-const SPIN: Duration = Duration::from_micros(50);
 
 bitflags::bitflags! {
     /// What a socket is ready for, as `poll` says it.
@@ -156,17 +154,12 @@ pub fn step<T>(
     deadline: &mut Deadline,
     mut attempt: impl FnMut(&mut Watch<'_>) -> Poll<T>,
 ) -> Result<Step<T>> {
-    let mut spinning_since = None;
-    loop {
-        if let Poll::Ready(value) = attempt(&mut Watch::default()) {
-            return Ok(Step::Done(value));
-        }
-        if deadline.remaining() == Some(Duration::ZERO) {
-            return Ok(Step::TimedOut);
-        }
-        if spinning_since.get_or_insert_with(Instant::now).elapsed() >= SPIN {
-            break;
-        }
+    let mut look = || match attempt(&mut Watch::default()) {
+        Poll::Ready(value) => Some(Step::Done(value)),
+        Poll::Pending => (deadline.remaining() == Some(Duration::ZERO)).then_some(Step::TimedOut),
+    };
+    if let Some(step) = look().or_else(|| SPINNER.with(|spinner| spinner.start(SPIN).until(look))) {
+        return Ok(step);
     }
     let mut sleeper = Sleeper::take()?;
     sleeper.bell.is_heeded.store(true, SeqCst);
@@ -211,6 +204,7 @@ struct Bell {
 }
 
 thread_local! {
+    static SPINNER: Spinner = const { Spinner::new() };
     static SLEEPER: Cell<Option<Sleeper>> = const { Cell::new(None) };
 }
 

@@ -17,7 +17,6 @@ mod receiving;
 mod registry;
 mod responder;
 mod sending;
-mod spin;
 mod station;
 mod statistics;
 mod terms;

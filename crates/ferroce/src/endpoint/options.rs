@@ -62,7 +62,7 @@ impl Options {
             backlog: 0,
             max_message: 64 << 10,
             queue_depth: 16,
-            spin: Duration::from_micros(50),
+            spin: ferroce_host::SPIN,
             linger: Duration::from_secs(5),
         }
     }

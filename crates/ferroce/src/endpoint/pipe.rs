@@ -11,7 +11,6 @@ use ferroce_engine::BriefLock;
 use super::closing::Open;
 use super::receiving::Receiving;
 use super::sending::Sending;
-use super::spin::Spinner;
 use super::terms::{Role, SPARE, Terms, Trailer};
 use super::{Options, registry};
 use crate::cm::{Ece, EventChannel, EventKind, Id};
@@ -50,7 +49,8 @@ pub(crate) struct Pipe {
     /// Whether messages wait in unregistered memory, and the pump's thread moves them on.
     pub is_pumped: bool,
     pub(super) credits: Credits,
-    pub(super) spinner: Spinner,
+    pub(super) spinner: ferroce_host::Spinner,
+    pub(super) spin: Duration,
     pub linger: Duration,
     pub(super) established: AtomicBool,
     /// Whether the peer has said that it reads no more.
@@ -119,7 +119,8 @@ impl Pipe {
             depth,
             is_pumped: false,
             credits: Credits::default(),
-            spinner: Spinner::new(options.spin),
+            spinner: Default::default(),
+            spin: options.spin,
             linger: options.linger,
             established: AtomicBool::new(false),
             peer_has_closed: AtomicBool::new(false),

@@ -10,13 +10,12 @@ use std::sync::atomic::Ordering::Acquire;
 use std::sync::{MutexGuard, PoisonError};
 use std::time::Duration;
 
+use ferroce_host::Spin;
+
 use super::Pipe;
-use super::spin::Spin;
 use crate::Result;
 use crate::sync::{Deadline, check_birth, lock, sleep};
 use crate::verbs::CompletionChannel;
-
-const ATTEMPTS_PER_CLOCK_READING: u32 = 32;
 
 /// Which completions a waiter needs.
 #[derive(Clone, Copy)]
@@ -55,7 +54,7 @@ impl Pipe {
     #[inline]
     pub fn spin(&self, timeout: Option<Duration>) -> Spin<'_> {
         let most = if self.established.load(Acquire) { timeout } else { Some(Duration::ZERO) };
-        self.spinner.start(most.unwrap_or(Duration::MAX))
+        self.spinner.start(most.map_or(self.spin, |most| most.min(self.spin)))
     }
 
     /// Arms a queue. The caller then makes its last attempt.
@@ -106,15 +105,8 @@ impl Pipe {
             return Ok(done);
         }
         let (spin, deadline) = (self.spin(timeout), Deadline::after(timeout));
-        while spin.goes_on() {
-            for _ in 0..ATTEMPTS_PER_CLOCK_READING {
-                if let Some(done) = attempt()? {
-                    spin.paid();
-                    return Ok(done);
-                }
-            }
-        }
-        self.sleep_until(side, deadline, &mut attempt)
+        spin.until(|| attempt().transpose())
+            .unwrap_or_else(|| self.sleep_until(side, deadline, &mut attempt))
     }
 
     fn sleep_until<T>(

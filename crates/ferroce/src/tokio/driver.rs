@@ -19,9 +19,6 @@ use crate::sync::{check_birth, timed_out};
 use crate::verbs::CompletionChannel;
 use crate::{Error, Result};
 
-/// Yielding costs about a microsecond, so that is how long each burst of attempts takes.
-const ATTEMPTS_PER_YIELD: u32 = 24;
-
 /// An object whose descriptor the runtime watches.
 pub(super) struct Watched<T: AsFd>(AsyncFd<Descriptor<T>>);
 
@@ -154,11 +151,8 @@ impl<P: Piped> Driver<P> {
         }
         let spin = pipe.spin(None);
         while spin.goes_on() {
-            for _ in 0..ATTEMPTS_PER_YIELD {
-                if let Some(done) = attempt()? {
-                    spin.paid();
-                    return Ok(done);
-                }
+            if let Some(outcome) = spin.burst(|| attempt().transpose()) {
+                return outcome;
             }
             tokio::task::yield_now().await;
         }

@@ -1,25 +1,30 @@
-//! Polling before a sleep, for as long as that has been paying.
+//! Polling before a sleep, for as long as that has been paying. Every call that waits spins so.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+/// About what it costs to sleep and be woken, which is what spinning can save.
+pub const SPIN: Duration = Duration::from_micros(50);
 /// After this long, the peer may be waiting for our core.
 const SELFISH: Duration = Duration::from_micros(10);
 /// After so many waits in a row that outlast their spin, the peer is slow or the host is busy.
 const MISSES_ALLOWED: u32 = 4;
 /// Then only one wait in so many spins, to find out whether that is still so.
 const TRIAL_INTERVAL: u32 = 32;
+/// About a microsecond of attempts, which is what a yield costs.
+const BURST: u32 = 16;
 
-/// A pipe's limit on spinning, and its recent luck.
-pub(super) struct Spinner {
-    limit: Duration,
+/// A waiter's recent luck.
+#[derive(Debug, Default)]
+pub struct Spinner {
     misses: AtomicU32,
 }
 
 impl Spinner {
-    pub fn new(limit: Duration) -> Self {
-        Self { limit, misses: AtomicU32::new(0) }
+    /// One that has not missed yet.
+    pub const fn new() -> Self {
+        Self { misses: AtomicU32::new(0) }
     }
 
     /// Starts a spin of at most `most`.
@@ -27,20 +32,31 @@ impl Spinner {
     pub fn start(&self, most: Duration) -> Spin<'_> {
         let misses = self.misses.load(Relaxed);
         let pays = misses < MISSES_ALLOWED || misses.is_multiple_of(TRIAL_INTERVAL);
-        let limit = if pays { self.limit.min(most) } else { Duration::ZERO };
+        let limit = if pays { most } else { Duration::ZERO };
         Spin { misses: &self.misses, start: Instant::now(), limit }
     }
 }
 
 /// One wait's spinning.
-pub(crate) struct Spin<'a> {
+pub struct Spin<'a> {
     misses: &'a AtomicU32,
     start: Instant,
     limit: Duration,
 }
 
 impl Spin<'_> {
-    /// Whether to make another burst of attempts. If not, the spin counts as a miss.
+    /// Repeats `attempt` until it gives something, or the time is up.
+    #[inline]
+    pub fn until<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+        while self.goes_on() {
+            if let Some(done) = self.burst(&mut attempt) {
+                return Some(done);
+            }
+        }
+        None
+    }
+
+    /// Whether to make another [`burst`](Self::burst). If not, the spin counts as a miss.
     #[inline]
     pub fn goes_on(&self) -> bool {
         let mut spun = self.start.elapsed();
@@ -54,10 +70,10 @@ impl Spin<'_> {
         spun < self.limit
     }
 
-    /// Notes that an attempt succeeded.
+    /// Makes a few attempts, with no look at the clock.
     #[inline]
-    pub fn paid(&self) {
-        self.misses.store(0, Relaxed);
+    pub fn burst<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+        (0..BURST).find_map(|_| attempt()).inspect(|_| self.misses.store(0, Relaxed))
     }
 }
 
@@ -67,14 +83,13 @@ mod tests {
 
     #[test]
     fn spinning_stops_when_it_does_not_pay_and_resumes_when_a_trial_does() {
-        let spinner = Spinner::new(Duration::from_nanos(1));
+        let spinner = Spinner::new();
         let miss = |_: &u32| {
-            let spin = spinner.start(Duration::MAX);
-            while spin.goes_on() {}
-            !spin.limit.is_zero()
+            let spin = spinner.start(Duration::from_nanos(1));
+            spin.until(|| None::<()>).is_none() && !spin.limit.is_zero()
         };
         assert_eq!(Vec::from_iter((0..70).filter(miss)), [0, 1, 2, 3, 32, 64]);
-        spinner.start(Duration::MAX).paid();
+        spinner.start(Duration::MAX).burst(|| Some(()));
         assert_eq!((0..10).filter(miss).count(), 4);
     }
 }
