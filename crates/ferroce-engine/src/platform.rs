@@ -307,6 +307,8 @@ pub trait Inbox<M: Memory> {
     fn message(&mut self) -> Option<(Message, Self::Payload<'_>)> {
         None
     }
+    /// Joins the oldest packet and those that continue its message into a burst, where that is cheap.
+    fn merge(&mut self) {}
     /// Whether the oldest packet can be acknowledged with no packet in return.
     fn can_acknowledge(&self) -> bool {
         false

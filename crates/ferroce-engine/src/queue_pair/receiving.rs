@@ -90,6 +90,7 @@ impl<P: Platform> QueuePair<P> {
         // It may fail the queue pair.
         session.settle_thoroughly();
         let probed = session.state.probe.is_some().then(|| inbox.is_recorded());
+        inbox.merge();
         let Some(arrival) = inbox.peek() else { return };
         let admitted = probed.map_or(Ok(()), |recorded| session.inspect(&arrival, recorded));
         let outcome = admitted.and_then(|()| self.deliver(session, &arrival, None));

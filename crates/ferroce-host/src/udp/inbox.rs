@@ -9,6 +9,7 @@ use ferroce_wire::{Header, packet};
 
 use super::control::Facts;
 use super::counters::Counters;
+use super::payloads::Payloads;
 use super::program::Beacon;
 use super::system::{Ancillary, SLOT_SIZE};
 
@@ -19,7 +20,7 @@ pub struct WireInbox<'a> {
     port: u16,
     datagrams: std::iter::Zip<std::slice::Iter<'a, Ancillary>, std::slice::Chunks<'a, u8>>,
     datagram: Option<Datagram<'a>>,
-    packet: Option<(Header, &'a [u8])>,
+    packet: Option<(Header, Payloads<'a>)>,
     received: u64,
     /// The steering beacons that were among them.
     pub(super) beacons: Vec<Beacon>,
@@ -66,7 +67,7 @@ impl<'a> WireInbox<'a> {
             let source = datagram.facts.flow.source;
             match packet::parse(bytes) {
                 Ok(packet) if datagram.check(self.senders, self.port, &packet.0, bytes) => {
-                    self.packet = Some(packet)
+                    self.packet = Some((packet.0, Payloads::one(packet.1)))
                 }
                 Ok(_) => (self.counters.damaged)
                     .lose(1, format_args!("dropped a packet from {source}: its ICRC is wrong")),
@@ -97,7 +98,33 @@ impl<'a> WireInbox<'a> {
     }
 }
 
-impl Datagram<'_> {
+impl<'a> Datagram<'a> {
+    /// Adds the packets that continue `burst` with nothing but payload, and counts them.
+    fn extend(&mut self, burst: &mut Header, payloads: &mut Payloads<'a>) -> u64 {
+        let (start, size, mut count) = (self.rest, self.facts.segment_size, 0);
+        let fits = |it: &Envelope| it.length() == size && size == payloads.length() as usize + Payloads::GAP;
+        let (Some(envelope), Some(mtu)) = (self.envelope.filter(fits), payloads.as_mtu()) else {
+            return 0;
+        };
+        while let Some(bytes) = self.rest.get(..size).filter(|_| !burst.last) {
+            let continues = |(next, payload): &(Header, &[u8])| {
+                (next.destination_qp, next.service, next.operation, next.pkey)
+                    == (burst.destination_qp, burst.service, burst.operation, burst.pkey)
+                    && next.psn == burst.psn.after(count + 1)
+                    && !next.first
+                    && payload.len() == mtu.bytes() as usize
+                    && envelope.check(self.expected_id, bytes) == Some(self.expected_id)
+            };
+            let Some((next, _)) = packet::parse(bytes).ok().filter(continues) else { break };
+            (burst.last, burst.solicited) = (next.last, next.solicited);
+            burst.ack_request |= next.ack_request;
+            (self.rest, self.expected_id) = (&self.rest[size..], self.expected_id.wrapping_add(1));
+            count += 1;
+        }
+        payloads.follow_with(&start[..count as usize * size]);
+        count.into()
+    }
+
     /// Whether the ICRC of the next packet is right.
     #[inline]
     fn check(&mut self, senders: &mut Senders, port: u16, header: &Header, bytes: &[u8]) -> bool {
@@ -122,18 +149,36 @@ impl Datagram<'_> {
 
 impl<M: Memory> Inbox<M> for WireInbox<'_> {
     type Payload<'a>
-        = &'a [u8]
+        = Payloads<'a>
     where
         Self: 'a;
 
     #[inline]
-    fn peek(&mut self) -> Option<Arrival<'_, &[u8]>> {
+    fn peek(&mut self) -> Option<Arrival<'_, Payloads<'_>>> {
         if self.packet.is_none() {
             self.find_packet()?;
         }
         let (header, payload) = self.packet.as_ref()?;
         let flow = self.datagram.as_ref().map(|datagram| &datagram.facts.flow);
-        Some(Arrival { header, flow, burst_mtu: None, origin: Origin::Wire, payload })
+        let (payload, burst_mtu) = (*payload, payload.mtu());
+        Some(Arrival { header, flow, burst_mtu, origin: Origin::Wire, payload })
+    }
+
+    #[inline]
+    fn destination(&mut self) -> Option<u32> {
+        if self.packet.is_none() {
+            self.find_packet()?;
+        }
+        self.packet.as_ref().map(|(header, _)| header.destination_qp)
+    }
+
+    #[inline]
+    fn merge(&mut self) {
+        if let (Some((burst, payloads)), Some(datagram)) = (&mut self.packet, &mut self.datagram)
+            && !burst.last
+        {
+            self.received += datagram.extend(burst, payloads);
+        }
     }
 
     #[inline]

@@ -8,6 +8,7 @@ mod groups;
 mod inbox;
 mod link;
 mod outbox;
+mod payloads;
 mod ports;
 mod program;
 mod receiver;

@@ -6,7 +6,7 @@ mod sharing;
 use std::sync::Arc;
 
 use ferroce_engine::{Flow, Gate, Inbox, Origin, Parcel};
-use ferroce_transport::{Atomic, Fault, Memory};
+use ferroce_transport::{Atomic, Fault, Memory, Payload};
 use ferroce_wire::{Header, Service};
 
 use super::{News, Wire, WireLink};
@@ -75,7 +75,9 @@ fn drain(wire: &Wire, thorough: bool) -> Vec<Received> {
         let News::Packets(inbox) = news else { return };
         while let Some(arrival) = Inbox::<Constant>::peek(inbox) {
             let (header, flow) = (*arrival.header, *arrival.flow.unwrap());
-            packets.push(Received { header, flow, payload: arrival.payload.to_vec() });
+            let mut payload = vec![0; arrival.payload.length() as usize];
+            Payload::<Constant>::read(&arrival.payload, &mut payload).unwrap();
+            packets.push(Received { header, flow, payload });
             Inbox::<Constant>::advance(inbox);
         }
     };
