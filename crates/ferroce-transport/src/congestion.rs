@@ -16,6 +16,8 @@ const ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
 
 const FIRST_PROBE: Duration = Duration::from_millis(20);
 const EARLIEST_PROBE: Duration = Duration::from_micros(300);
+const MOST_BACK_OFF: u32 = 6;
+const LONGEST_BACK_OFF: Duration = Duration::from_millis(500);
 const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(10);
 
 /// The bytes that may be in flight.
@@ -74,18 +76,35 @@ impl Window {
     }
 }
 
-/// The smoothed round-trip time and its deviation, with the weights of RFC 6298.
+/// Why a packet was sent whose round trip is timed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sending {
+    First,
+    AfterLoss,
+    AfterSilence,
+}
+
+/// The round-trip time, as in RFC 6298.
 #[derive(Debug, Default)]
-pub(crate) struct RoundTrip(Option<(Duration, Duration)>);
+pub(crate) struct RoundTrip {
+    /// The smoothed time and its deviation.
+    estimate: Option<(Duration, Duration)>,
+    /// Doublings of the interval, which last until a packet is answered that was sent only once.
+    back_off: u32,
+}
 
 impl RoundTrip {
-    /// An answer to a repeated packet may be for an earlier copy, so its time is not `exact`. It is
-    /// a lower bound, and that is how a path that has become slow is learnt.
-    pub(crate) fn handle_sample(&mut self, time: Duration, exact: bool) {
+    /// The answer to a repeated packet may be for an earlier copy, so its time is a lower bound.
+    pub(crate) fn handle_sample(&mut self, time: Duration, sending: Sending) {
         let time = time.min(LONGEST_ROUND_TRIP);
-        self.0 = Some(match self.0 {
+        self.back_off = match sending {
+            Sending::First => 0,
+            Sending::AfterLoss => self.back_off,
+            Sending::AfterSilence => MOST_BACK_OFF.min(self.back_off + 1),
+        };
+        self.estimate = Some(match self.estimate {
             None => (time, time / 2),
-            Some((smoothed, _)) if !exact && time <= smoothed => return,
+            Some((smoothed, _)) if sending != Sending::First && time <= smoothed => return,
             Some((smoothed, deviation)) => {
                 ((7 * smoothed + time) / 8, (3 * deviation + smoothed.abs_diff(time)) / 4)
             }
@@ -94,8 +113,9 @@ impl RoundTrip {
 
     /// How long silence may last before a packet is sent again as a probe.
     pub(crate) fn probe_interval(&self) -> Duration {
-        self.0.map_or(FIRST_PROBE, |(smoothed, deviation)| {
+        let usual = self.estimate.map_or(FIRST_PROBE, |(smoothed, deviation)| {
             EARLIEST_PROBE + 2 * smoothed + 4 * deviation
-        })
+        });
+        (usual * (1 << self.back_off)).min(LONGEST_BACK_OFF.max(usual))
     }
 }

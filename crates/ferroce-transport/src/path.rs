@@ -11,7 +11,7 @@ use std::time::Duration;
 use ferroce_types::sync::lock;
 use ferroce_types::{Instant, Mtu};
 
-use crate::congestion::{RoundTrip, Window};
+use crate::congestion::{RoundTrip, Sending, Window};
 
 /// What a queue pair may send in one turn.
 const TURN: u32 = 64 << 10;
@@ -35,8 +35,8 @@ struct State {
     is_open: bool,
     /// How often the window has shrunk.
     epoch: u32,
-    /// The numbers of the queue pairs that wait, each with the room that it needs.
-    waiting: VecDeque<(u32, u32)>,
+    /// The numbers of the queue pairs that wait, each with the burst that it has, if that needs room.
+    waiting: VecDeque<(u32, Option<Burst>)>,
     /// How many have ever left that queue.
     called: u64,
     is_listed: bool,
@@ -100,10 +100,14 @@ impl Path {
         self.list(&mut state);
     }
 
-    /// Takes the time of an exchange with the peer. If it is not `exact`, it is a lower bound.
-    pub fn handle_round_trip(&self, time: Duration, exact: bool) {
+    /// Takes the time of an exchange with the peer.
+    pub fn handle_round_trip(&self, time: Duration) {
+        self.handle_sample(time, Sending::First);
+    }
+
+    pub(crate) fn handle_sample(&self, time: Duration, sending: Sending) {
         let round_trip = &mut lock(&self.state).round_trip;
-        round_trip.handle_sample(time, exact);
+        round_trip.handle_sample(time, sending);
         self.probe_nanoseconds.store(round_trip.probe_interval().as_nanos() as u64, Relaxed);
     }
 
@@ -122,7 +126,7 @@ impl Path {
 
     /// Makes it known if the first in the queue may go on.
     fn list(self: &Arc<Self>, state: &mut State) {
-        if !state.is_listed && state.waiting.front().is_some_and(|&(_, cost)| state.fits(cost)) {
+        if !state.is_listed && state.first_in_turn().is_some() {
             state.is_listed = true;
             let mut paths = lock(&self.turns.paths);
             paths.push(Arc::downgrade(self));
@@ -132,9 +136,9 @@ impl Path {
 
     fn call(&self) -> Option<u32> {
         let mut state = lock(&self.state);
-        let first = state.waiting.front().copied().filter(|&(_, cost)| state.fits(cost));
+        let first = state.first_in_turn();
         state.is_listed = first.is_some();
-        let (number, _) = first?;
+        let number = first?;
         state.waiting.pop_front();
         state.called += 1;
         Some(number)
@@ -142,9 +146,20 @@ impl Path {
 }
 
 impl State {
-    fn fits(&self, cost: u32) -> bool {
-        let full = self.in_flight + u64::from(cost) > self.window.bytes().into();
-        self.is_open && (!full || self.in_flight == 0 || cost == 0)
+    /// How many bytes of `burst` may go now, if any.
+    fn grant(&self, burst: Burst) -> Option<u32> {
+        let (window, mtu) = (self.window.bytes(), burst.mtu.bytes());
+        // Half a window at most, so that one burst travels while the other is acknowledged.
+        let most = if burst.is_divisible { (window / 2 / mtu).max(1) * mtu } else { u32::MAX };
+        let length = burst.length.min(most);
+        let fits = self.in_flight + u64::from(length.max(LEAST_COST)) <= window.into();
+        (self.is_open && (fits || self.in_flight == 0)).then_some(length)
+    }
+
+    /// The first queue pair that waits, if it may go on.
+    fn first_in_turn(&self) -> Option<u32> {
+        let &(number, burst) = self.waiting.front()?;
+        burst.map_or(self.is_open, |burst| self.grant(burst).is_some()).then_some(number)
     }
 }
 
@@ -193,11 +208,8 @@ impl Share {
     /// `number` waits for its turn.
     pub(crate) fn admit(&mut self, number: u32, burst: Burst) -> Option<u32> {
         let mut state = lock(&self.path.state);
-        // Half a window at most, so that one burst travels while the other is acknowledged.
-        let most = (state.window.bytes() / 2 / burst.mtu.bytes()).max(1) * burst.mtu.bytes();
-        let length = if burst.is_divisible { burst.length.min(most) } else { burst.length };
-        let cost = length.max(LEAST_COST);
-        if self.ticket == Some(state.called) && state.fits(cost) {
+        let granted = state.grant(burst);
+        if self.ticket == Some(state.called) && granted.is_some() {
             state.waiting.pop_front();
             state.called += 1;
         }
@@ -205,13 +217,14 @@ impl Share {
             self.turn = TURN;
         }
         let is_next = self.turn > 0 || state.waiting.is_empty();
-        if !(is_next && state.fits(cost)) {
+        let Some(length) = granted.filter(|_| is_next) else {
             if self.ticket.is_none() {
                 (self.ticket, self.turn) = (Some(state.called + state.waiting.len() as u64), 0);
-                state.waiting.push_back((number, cost));
+                state.waiting.push_back((number, Some(burst)));
             }
             return None;
-        }
+        };
+        let cost = length.max(LEAST_COST);
         self.turn = self.turn.saturating_sub(cost);
         if self.epoch.0 != state.epoch {
             self.epoch = (state.epoch, burst.first_packet);
@@ -228,7 +241,7 @@ impl Share {
         let mut state = lock(&self.path.state);
         if !state.is_open && self.ticket.is_none() {
             self.ticket = Some(state.called + state.waiting.len() as u64);
-            state.waiting.push_back((number, 0));
+            state.waiting.push_back((number, None));
         }
         state.is_open
     }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use ferroce_types::Instant;
 
 use crate::Path;
+use crate::congestion::Sending;
 use crate::path::{Burst, Share};
 
 const LOSSLESS_PROBE: Duration = Duration::from_millis(2);
@@ -40,7 +41,7 @@ struct Silence {
 struct Sample {
     end: u64,
     sent_at: Instant,
-    is_fresh: bool,
+    sending: Sending,
 }
 
 /// Loss recovery for one requester. Sequence numbers are widened to 64 bits.
@@ -122,7 +123,12 @@ impl Recovery {
     /// Notes that packets up to `end` are in flight; `fresh` if they were never sent before.
     pub(crate) fn handle_sent(&mut self, now: Instant, timeout: u8, end: u64, is_fresh: bool) {
         if self.sample.is_none_or(|sample| sample.end == end) {
-            self.sample = Some(Sample { end, sent_at: now, is_fresh });
+            let sending = match self.silence {
+                _ if is_fresh => Sending::First,
+                Some(Silence { probes: 1.., .. }) => Sending::AfterSilence,
+                _ => Sending::AfterLoss,
+            };
+            self.sample = Some(Sample { end, sent_at: now, sending });
         }
         self.await_answer(now, timeout);
     }
@@ -150,7 +156,7 @@ impl Recovery {
         let Some(share) = &mut self.share else { return };
         share.release(next - acknowledged, Some(now));
         if let Some(sample) = self.sample.take_if(|sample| acknowledged >= sample.end) {
-            share.path().handle_round_trip(now - sample.sent_at, sample.is_fresh);
+            share.path().handle_sample(now - sample.sent_at, sample.sending);
         }
     }
 

@@ -107,7 +107,7 @@ impl<P: Platform> Engine<P> {
                 Kind::Private => remote.contact.handle_private(),
                 Kind::Here | Kind::Question => {
                     if !remote.contact.has_answered() && now - asked_at < LONGEST_ROUND_TRIP {
-                        remote.path.handle_round_trip(now - asked_at, true);
+                        remote.path.handle_round_trip(now - asked_at);
                     }
                     if remote.contact.trusts(way) {
                         remote.handle_mark(mark);

@@ -76,6 +76,8 @@ pub(super) struct Contact {
     has_answered: bool,
     answers_at_own_port: bool,
     has_witness: bool,
+    /// When a question of its own last came to this process's own port.
+    asked_directly_at: Option<Instant>,
     enquiry: Option<Enquiry>,
     /// When it is next asked, while connections depend on it.
     watch: Option<Instant>,
@@ -98,6 +100,7 @@ impl Contact {
             has_answered: false,
             answers_at_own_port: false,
             has_witness: false,
+            asked_directly_at: None,
             enquiry: None,
             watch: None,
             condemned_at: None,
@@ -143,6 +146,16 @@ impl Contact {
         self.handle_standing(now, standing);
         if self.peer_is_private {
             self.settle(PortChoice::Own);
+        }
+        if way == PortChoice::Own {
+            self.asked_directly_at = Some(now);
+        } else if self.way == Some(PortChoice::Own)
+            && self.enquiry.is_none()
+            && self.asked_directly_at.is_none_or(|at| now - at > HEAD_START)
+        {
+            // A firewall may have closed the own ports. Nothing else tells a side that only answers.
+            self.actions.push(Action::Ask(PortChoice::Own));
+            self.enquire(now, RETRY);
         }
         // Its question came through, so one that goes back the same way is worth a try.
         if way == PortChoice::Standard && self.way.is_none()

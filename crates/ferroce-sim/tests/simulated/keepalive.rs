@@ -181,7 +181,7 @@ fn a_client_with_a_dead_ones_queue_pair_number_is_not_refused() {
     pair.channels[0] = Channel::new(&pair.processes[0].engine).unwrap();
     pair.connect(100);
     pair.simulation.run(MOMENT);
-    assert_eq!(pair.events(1), [EventKind::Disconnected, EventKind::ConnectRequest]);
+    assert_eq!(pair.events(1), [EventKind::ConnectRequest, EventKind::Disconnected]);
 }
 
 #[test]
