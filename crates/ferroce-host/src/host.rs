@@ -293,7 +293,9 @@ impl Platform for Host {
 
     #[inline(always)]
     fn progress(engine: &Arc<Engine<Self>>, polling: bool) -> Poller {
-        engine.platform().flush();
+        if let Some(wire) = engine.platform().wire.get() {
+            if polling { wire.flush() } else { wire.flush_for_sleep() }
+        }
         HABITS.with(|habits| {
             if habits.poller.get() == Poller::ANY {
                 habits.poller.set(pollers::enrol());
@@ -313,7 +315,7 @@ impl Platform for Host {
     }
 
     fn expect_sleep(engine: &Arc<Engine<Self>>) {
-        engine.platform().flush();
+        engine.platform().wire.get().inspect(|wire| wire.flush_for_sleep());
         HABITS.with(|habits| ferroce_link::hand_over(engine, habits));
     }
 

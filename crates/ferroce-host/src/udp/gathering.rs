@@ -1,8 +1,9 @@
 //! Whether packets leave at once, or wait for those that follow.
 //!
 //! A lone request leaves at once. When a thread posts several in a row, the later ones wait for its
-//! next empty poll, which in a streaming program comes within microseconds. A program that leaves
-//! them waiting instead has its packets sent at once again, for longer each time.
+//! next empty poll, which in a streaming program comes within microseconds. An event loop that serves
+//! many queue pairs makes no such poll, so there they wait for the answer to an earlier request.
+//! A program whose packets are left waiting has them sent at once again, for longer each time.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
@@ -26,6 +27,16 @@ pub enum Moment {
     Now,
     EndOfRound,
     NextPoll,
+    NextAnswer,
+}
+
+/// What has gone to a peer before the packets in question.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Company {
+    SameQueuePair,
+    /// Requests of another queue pair, and something has come back since.
+    Answered,
+    Unanswered,
 }
 
 struct Habits {
@@ -54,15 +65,18 @@ pub struct Gathering {
 impl Gathering {
     /// Says when the packets that the calling thread has just made should leave.
     #[inline]
-    pub fn handle_packets(&self) -> Moment {
+    pub fn handle_packets(&self, company: Company) -> Moment {
         HABITS.with(|habits| {
             if habits.is_receiving.get() {
                 return Moment::EndOfRound;
             }
             let earlier = habits.run.replace(habits.run.get().saturating_add(1));
-            if earlier == 0 && habits.last_run.get() < LONG_RUN {
-                return Moment::Now;
-            }
+            let moment = match company {
+                _ if habits.last_run.get() >= LONG_RUN => Moment::NextPoll,
+                Company::Unanswered => Moment::NextAnswer,
+                Company::SameQueuePair if earlier > 0 => Moment::NextPoll,
+                _ => return Moment::Now,
+            };
             if let Some(left) = self.suspended.load(Relaxed).checked_sub(1) {
                 self.suspended.store(left, Relaxed);
                 return Moment::Now;
@@ -70,7 +84,7 @@ impl Gathering {
             if self.since.load(Relaxed) == 0 {
                 self.since.store(now().0, Relaxed);
             }
-            Moment::NextPoll
+            moment
         })
     }
 
@@ -87,11 +101,13 @@ impl Gathering {
         work()
     }
 
+    /// Notes that the thread has posted all it has. Unless it is `polling`, it may now sleep.
     #[inline]
-    pub fn end_run(&self) {
+    pub fn end_run(&self, polling: bool) {
         HABITS.with(|habits| {
-            if habits.run.get() != 0 {
-                habits.last_run.set(habits.run.take());
+            let run = habits.run.take();
+            if run != 0 || !polling {
+                habits.last_run.set(if polling { run } else { 0 });
             }
         });
     }

@@ -102,7 +102,9 @@ impl<'a> Datagram<'a> {
     /// Adds the packets that continue `burst` with nothing but payload, and counts them.
     fn extend(&mut self, burst: &mut Header, payloads: &mut Payloads<'a>) -> u64 {
         let (start, size, mut count) = (self.rest, self.facts.segment_size, 0);
-        let fits = |it: &Envelope| it.length() == size && size == payloads.length() as usize + Payloads::GAP;
+        let fits = |it: &Envelope| {
+            it.length() == size && size == payloads.length() as usize + Payloads::GAP
+        };
         let (Some(envelope), Some(mtu)) = (self.envelope.filter(fits), payloads.as_mtu()) else {
             return 0;
         };

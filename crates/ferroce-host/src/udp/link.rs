@@ -87,7 +87,12 @@ impl<M: Memory> Outlet<M> for WireOutlet<'_> {
         if length == 0 && !self.outbox.make_room(&mut self.contents, 0) {
             return Ok(());
         }
-        self.has_added = true;
+        if !std::mem::replace(&mut self.has_added, true)
+            && !header.operation.is_response()
+            && self.outbox.is_reliable()
+        {
+            self.contents.note_requests(self.source_qp);
+        }
         self.contents.batch.add_burst(header, mtu.bytes() as usize, length as usize, payload)
     }
 }

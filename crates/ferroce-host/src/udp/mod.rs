@@ -112,7 +112,13 @@ impl Wire {
     /// Sends all that waits for company, since the calling thread has no more for now.
     #[inline]
     pub fn flush(&self) {
-        self.sender.end_posting();
+        self.sender.end_posting(true);
+    }
+
+    /// The same for a thread that may now sleep. What an answer will set off is left to that.
+    #[inline]
+    pub fn flush_for_sleep(&self) {
+        self.sender.end_posting(false);
     }
 
     /// Sends what must have left before the program sees a completion.

@@ -46,6 +46,12 @@ pub struct Contents {
     segments: bool,
     /// Whether the sender will come back to it.
     pub is_listed: bool,
+    /// The queue pair that added the last request, and whether another added the one before.
+    last_sender: u32,
+    pub has_changed_sender: bool,
+    has_requests: bool,
+    /// How many rounds of receiving there had been when it last sent a request.
+    pub asked_in_round: Option<u32>,
     /// Since when the kernel has taken nothing.
     blocked_since: Option<Instant>,
     /// The queue pairs that wait for that to end.
@@ -53,6 +59,13 @@ pub struct Contents {
 }
 
 impl Contents {
+    /// Notes that a queue pair has added requests, which will be acknowledged.
+    #[inline]
+    pub fn note_requests(&mut self, source_qp: u32) {
+        self.has_changed_sender = std::mem::replace(&mut self.last_sender, source_qp) != source_qp;
+        self.has_requests = true;
+    }
+
     /// Whether a queue pair may add to it. If not, the queue pair is resumed later.
     #[inline]
     pub fn admit(&mut self, source_qp: u32) -> bool {
@@ -70,6 +83,10 @@ impl Outbox {
             own_source: Weak::new(),
             segments: source.segments,
             is_listed: false,
+            last_sender: 0,
+            has_changed_sender: false,
+            has_requests: false,
+            asked_in_round: None,
             blocked_since: None,
             waiting: Vec::new(),
         };
@@ -108,6 +125,9 @@ impl Outbox {
         if contents.blocked_since.is_some() || contents.batch.runs.is_empty() {
             return true;
         }
+        if std::mem::take(&mut contents.has_requests) {
+            contents.asked_in_round = Some(self.sender.rounds());
+        }
         let is_whole = self.empty(contents);
         if contents.blocked_since.is_some() {
             self.sender.retry_later(self);
@@ -127,7 +147,7 @@ impl Outbox {
     }
 
     /// Only traffic that is sent again, and so slows down, claims to be capable of ECN.
-    fn is_reliable(&self) -> bool {
+    pub fn is_reliable(&self) -> bool {
         self.flow.traffic_class & Flow::ECN != 0
     }
 

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use super::counters::Counters;
-use super::gathering::{Gathering, Moment};
+use super::gathering::{Company, Gathering, Moment};
 use super::outbox::{Contents, Outbox};
 use super::sockets::{Family, Source};
 use super::watch_list::{WatchList, Watched};
@@ -47,6 +47,10 @@ pub struct Sender {
     unsent: AtomicUsize,
     /// Whether any of them must leave before the program sees a completion.
     is_urgent: AtomicBool,
+    /// Whether any of them must leave before it sleeps.
+    is_eager: AtomicBool,
+    /// How many rounds of receiving there have been.
+    rounds: AtomicU32,
     blocked: Mutex<Vec<Arc<Outbox>>>,
     timer: Descriptor,
     timer_runs: AtomicBool,
@@ -71,6 +75,8 @@ impl Sender {
             leaving: Mutex::default(),
             unsent: 0.into(),
             is_urgent: false.into(),
+            is_eager: false.into(),
+            rounds: 0.into(),
             blocked: Mutex::default(),
             timer,
             timer_runs: false.into(),
@@ -123,7 +129,12 @@ impl Sender {
         contents: &mut Contents,
         is_reliable: bool,
     ) -> bool {
-        let moment = self.gathering.handle_packets();
+        let company = match contents.asked_in_round {
+            _ if !contents.has_changed_sender => Company::SameQueuePair,
+            Some(round) if round == self.rounds() => Company::Unanswered,
+            _ => Company::Answered,
+        };
+        let moment = self.gathering.handle_packets(company);
         if contents.batch.is_full() {
             self.gathering.handle_full_batch();
             return false;
@@ -142,6 +153,9 @@ impl Sender {
             self.is_urgent.fetch_or(is_urgent, Release);
         }
         if moment == Moment::NextPoll {
+            self.is_eager.store(true, Relaxed);
+        }
+        if moment != Moment::EndOfRound {
             self.start_timer();
         }
         true
@@ -149,16 +163,24 @@ impl Sender {
 
     /// Runs a round of receiving, and then sends all that it has caused.
     pub fn round<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.rounds.store(self.rounds().wrapping_add(1), Relaxed);
         let result = self.gathering.round(work);
         self.flush();
         result
     }
 
-    /// Says that the calling thread has posted all that it has for now.
     #[inline]
-    pub fn end_posting(&self) {
-        self.gathering.end_run();
-        self.flush();
+    pub fn rounds(&self) -> u32 {
+        self.rounds.load(Relaxed)
+    }
+
+    /// Says that the calling thread has posted all that it has. Unless it is `polling`, it may sleep.
+    #[inline]
+    pub fn end_posting(&self, polling: bool) {
+        self.gathering.end_run(polling);
+        if polling || self.is_eager.load(Relaxed) {
+            self.flush();
+        }
     }
 
     /// Sends what must have left before the program may see a completion, and perhaps end.
@@ -180,6 +202,7 @@ impl Sender {
     fn send_postponed(&self) {
         let mut leaving = lock(&self.leaving);
         self.gathering.handle_flush();
+        self.is_eager.store(false, Relaxed);
         std::mem::swap(&mut *leaving, &mut *lock(&self.postponed));
         for outbox in leaving.drain(..) {
             let mut contents = outbox.lock();

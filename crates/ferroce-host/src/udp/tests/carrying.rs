@@ -55,7 +55,7 @@ fn transmit(link: &WireLink, mtu: Mtu, lengths: &[u32]) {
         outlet.transmit(&write(length), mtu, length, Pieces(&pattern(length), length)).unwrap();
     }
     drop(outlet);
-    link.0.sender.end_posting();
+    link.0.sender.end_posting(true);
 }
 
 #[test]
