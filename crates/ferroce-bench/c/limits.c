@@ -141,6 +141,22 @@ static double udp_polled(void)
 	return one_way_us(start, 50000);
 }
 
+/* Datagrams the size of an 8-byte SEND, one to a call, with as many in flight as perftest has. */
+static double udp_rate(void)
+{
+	int here = bound(SOCK_DGRAM, &near), there = bound(SOCK_DGRAM, &far);
+	CHILD(while (!*ping) *pong += recv(there, sink, CHUNK, MSG_DONTWAIT) > 0);
+	double start = now();
+	for (int sent = 0; now() < start + 0.5;) {
+		if (sent - *pong < 128) {
+			send_to(here, 24, &far);
+			sent++;
+		}
+	}
+	*ping = 1;
+	return *pong / (now() - start) / 1e6;
+}
+
 /* Packets the size of RoCEv2's at MTU 4096, with so few in flight that the receiver drops none. */
 static double udp_gso(void)
 {
@@ -171,6 +187,7 @@ static const struct { const char *name; double (*measure)(void); } figures[] = {
 	{ "tcp_connect", tcp_connect },               /* connections a second */
 	{ "tcp_stream", tcp_stream },                 /* GB/s */
 	{ "udp_polled", udp_polled },                 /* µs, one way */
+	{ "udp_rate", udp_rate },                     /* millions a second */
 	{ "udp_gso", udp_gso },                       /* GB/s */
 };
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
-use ferroce_tests::{Host, Job, Linux, compile_c, ferroce_binary, repository};
+use ferroce_tests::{Host, Job, Linux, compile_c, ferroce_binary, repository, stage};
 
 /// Where the two ends run, and on which RDMA stack.
 #[derive(Clone, Copy, PartialEq)]
@@ -75,6 +75,12 @@ pub fn latency(place: Place, operation: &str, iterations: u32) -> f64 {
 /// In GB/s.
 pub fn bandwidth(place: Place, operation: &str, size: u32, iterations: u32) -> f64 {
     let line = format!("ib_{operation}_bw -F -N -s {size} -n {iterations}");
+    perftest(place, &line)[3] * f64::from(1 << 20) / 1e9
+}
+
+/// In GB/s, of writes of 64 KiB that are spread over `count` queue pairs.
+pub fn spread_bandwidth(place: Place, count: u32, writes: u32) -> f64 {
+    let line = format!("ib_write_bw -F -N -s 65536 -q {count} -n {}", writes / count);
     perftest(place, &line)[3] * f64::from(1 << 20) / 1e9
 }
 
@@ -219,6 +225,31 @@ pub fn valkey(place: Place, clients: u32, requests: u32, over_rdma: bool) -> f64
     });
     let rate = printed.lines().find_map(|line| line.strip_prefix("\"GET\",\"")?.split('"').next());
     number(rate.unwrap_or_else(|| panic!("no rate in:\n{printed}")))
+}
+
+/// In GB/s, of Mooncake's writes and reads of 64 MiB over the transport named `protocol`.
+pub fn mooncake(place: Place, protocol: &str) -> f64 {
+    static DRIVER: LazyLock<String> = LazyLock::new(|| {
+        let mut installer = Command::new(repository().join("scripts/install-applications"));
+        assert!(installer.arg("python").stdout(std::io::stderr()).status().unwrap().success());
+        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("python/transfer_rate.py");
+        format!("/var/cache/ferroce/python/bin/python3 {}", stage(script))
+    });
+    place.with_hosts(|server, client| {
+        let job = |host: &'_ Host, peer: &str| {
+            let line = format!("{} {protocol} {} {peer}", *DRIVER, host.ipv4());
+            if protocol == "rdma" {
+                place.job(host, &line).spawn()
+            } else {
+                host.user(line).spawn()
+            }
+        };
+        let mut target = job(server, "");
+        target.wait_for_output(" ready\n");
+        let printed = target.stdout();
+        let card = printed.lines().find_map(|line| line.strip_suffix(" ready")).unwrap();
+        number(job(client, card).succeeds().stdout.lines().last().unwrap_or_default())
+    })
 }
 
 /// In ms. The first start, which unpacks the library, is left out.

@@ -5,8 +5,8 @@ use crate::measure::Place::{
     Guest, GuestKernel, Link, LinkIb, Lossy, OneHost, OneHostIb, OneHostNoCma,
 };
 use crate::measure::{
-    bandwidth, bystander, cmtime, instructions, latency, limit, message_rate, rping, rstream,
-    scale, start_up, ucx, ucx_bandwidth, valkey,
+    bandwidth, bystander, cmtime, instructions, latency, limit, message_rate, mooncake, rping, rstream, scale,
+    spread_bandwidth, start_up, ucx, ucx_bandwidth, valkey,
 };
 use crate::row::{Row, Unit};
 
@@ -102,12 +102,22 @@ fn two_hosts() -> Vec<Row> {
     vec![
         Row::new("link-send-latency", "Two hosts: ib_send_lat, 8 B", MICROSECONDS, || latency(Link(1500), "send", 50_000))
             .beside("polled UDP", || limit(Link(1500), "udp_polled")).goal(1.5),
+        Row::new("link-send-rate", "Two hosts: ib_send_bw, 8 B", MILLIONS_A_SECOND, || message_rate(Link(1500), 2_000_000))
+            .beside("UDP, one datagram a call", || limit(Link(1500), "udp_rate")).goal(8.0),
         Row::new("link-write-9000", "Two hosts, MTU 9000: ib_write_bw, 64 KiB", GIGABYTES_A_SECOND, jumbo)
             .beside("a TCP stream", || limit(Link(9000), "tcp_stream")).goal(1.0),
         Row::new("link-gso-limit", "Two hosts, MTU 9000: ib_write_bw, 64 KiB", GIGABYTES_A_SECOND, jumbo)
             .beside("UDP with GSO", || limit(Link(9000), "udp_gso")),
         Row::new("link-write-1500", "Two hosts, MTU 1500: ib_write_bw, 64 KiB", GIGABYTES_A_SECOND, || bandwidth(Link(1500), "write", MEDIUM, 30_000))
-            .beside("a TCP stream", || limit(Link(1500), "tcp_stream")).goal(0.7),
+            .beside("a TCP stream", || limit(Link(1500), "tcp_stream")).goal(1.0),
+        Row::new("link-write-loopback", "Two hosts, MTU 1500: ib_write_bw, 64 KiB", GIGABYTES_A_SECOND, || bandwidth(Link(1500), "write", MEDIUM, 30_000))
+            .beside("a TCP stream on loopback", || limit(OneHost, "tcp_stream")).goal(1.0),
+        Row::new("link-write-256", "Two hosts: ib_write_bw, 64 KiB, 256 QPs", GIGABYTES_A_SECOND, || spread_bandwidth(Link(1500), 256, 32_768))
+            .beside("one QP", || spread_bandwidth(Link(1500), 1, 32_768)).goal(0.7),
+        Row::new("link-valkey", "Two hosts: valkey-benchmark, GET, 20 clients", A_SECOND, || valkey(Link(1500), 20, 100_000, true))
+            .beside("TCP", || valkey(Link(1500), 20, 100_000, false)).goal(0.7),
+        Row::new("link-mooncake", "Two hosts: Mooncake, 64 MiB written and read", GIGABYTES_A_SECOND, || mooncake(Link(1500), "rdma"))
+            .beside("its TCP transport", || mooncake(Link(1500), "tcp")).goal(1.0),
         Row::new("link-write-lossy", "Two hosts, 1% loss each way: ib_write_bw, 64 KiB", GIGABYTES_A_SECOND, || bandwidth(Lossy(1), "write", MEDIUM, 2000))
             .beside("no loss", || bandwidth(Lossy(0), "write", MEDIUM, 2000)).goal(0.25),
         Row::new("link-connections", "Two hosts: cmtime, 10,000 connections", A_SECOND, || cmtime(Link(1500), 10_000))
