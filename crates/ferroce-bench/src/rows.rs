@@ -5,8 +5,8 @@ use crate::measure::Place::{
     Guest, GuestKernel, Link, LinkIb, Lossy, OneHost, OneHostIb, OneHostNoCma,
 };
 use crate::measure::{
-    bandwidth, bystander, cmtime, instructions, latency, limit, message_rate, mooncake, rping, rstream, scale,
-    spread_bandwidth, start_up, ucx, ucx_bandwidth, valkey,
+    bandwidth, bystander, cmtime, instructions, latency, limit, message_rate, mooncake, rping,
+    rstream, scale, spread_bandwidth, start_up, ucx, ucx_bandwidth, valkey,
 };
 use crate::row::{Row, Unit};
 

@@ -96,14 +96,16 @@ impl Wire {
         self.sender.link(flow, gate)
     }
 
-    /// Hands what has happened to `handle`, and sends what that causes. Returns whether packets came;
-    /// false at once if another thread is receiving.
+    /// Hands what has happened to `handle`, and sends what that causes. Returns whether packets came.
     ///
-    /// Unless `thorough`, sockets that have been quiet are mostly skipped, to save a system call.
+    /// Unless `thorough`, it leaves all to another thread that is receiving, and mostly skips sockets
+    /// that have been quiet, to save a system call.
     pub fn receive(&self, thorough: bool, mut handle: impl FnMut(News<'_, '_>)) -> bool {
         let mut receiver = match self.receiver.try_lock() {
             Ok(guard) => guard,
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            // The progress thread would be woken again at once, and keep the core from that thread.
+            Err(TryLockError::WouldBlock) if thorough => lock(&self.receiver),
             Err(TryLockError::WouldBlock) => return false,
         };
         receiver.poll(self, thorough, &mut handle)
