@@ -102,10 +102,11 @@ impl<'a> Datagram<'a> {
     /// Adds the packets that continue `burst` with nothing but payload, and counts them.
     fn extend(&mut self, burst: &mut Header, payloads: &mut Payloads<'a>) -> u64 {
         let (start, size, mut count) = (self.rest, self.facts.segment_size, 0);
-        let fits = |it: &Envelope| {
+        let fits = |it: &PseudoHeader| {
             it.length() == size && size == payloads.length() as usize + Payloads::GAP
         };
-        let (Some(envelope), Some(mtu)) = (self.envelope.filter(fits), payloads.as_mtu()) else {
+        let (Some(pseudo_header), Some(mtu)) = (self.pseudo_header.filter(fits), payloads.as_mtu())
+        else {
             return 0;
         };
         while let Some(bytes) = self.rest.get(..size).filter(|_| !burst.last) {
@@ -115,7 +116,7 @@ impl<'a> Datagram<'a> {
                     && next.psn == burst.psn.after(count + 1)
                     && !next.first
                     && payload.len() == mtu.bytes() as usize
-                    && envelope.check(self.expected_id, bytes) == Some(self.expected_id)
+                    && pseudo_header.check(self.expected_id, bytes) == Some(self.expected_id)
             };
             let Some((next, _)) = packet::parse(bytes).ok().filter(continues) else { break };
             (burst.last, burst.solicited) = (next.last, next.solicited);
