@@ -5,11 +5,20 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::{env, fs, io};
 
-use rustix::process::{self, DumpableBehavior, Signal};
+use rustix::process::{self, DumpableBehavior, Pid, Signal};
 
 /// Runs `command` to its end. It gets the signals that are sent to this process, and dies with it.
 /// There must be no other thread.
 pub fn supervise(command: &mut Command) -> io::Result<ExitStatus> {
+    watch(command, |_, _| ())
+}
+
+/// As [`supervise`], and calls `tick` with the child now and then, and at each signal.
+pub fn watch(
+    command: &mut Command,
+    mut tick: impl FnMut(Pid, Option<i32>),
+) -> io::Result<ExitStatus> {
+    const PERIOD: libc::timespec = libc::timespec { tv_sec: 0, tv_nsec: 50_000_000 };
     let (mut taken, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: the calls fill both sets before they are read, and install no handler.
     let (taken, before, on_child) = unsafe {
@@ -35,18 +44,22 @@ pub fn supervise(command: &mut Command) -> io::Result<ExitStatus> {
     let mut child = command.spawn()?;
     loop {
         if let Some(status) = child.try_wait()? {
+            // SAFETY: it restores what was inherited, for the next child.
+            unsafe { libc::sigprocmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
             return Ok(status);
         }
         let mut details = MaybeUninit::<libc::siginfo_t>::zeroed();
         // SAFETY: the pointers are valid, zeros are a valid siginfo, and the child is not yet reaped.
-        unsafe {
-            let signal = libc::sigwaitinfo(&taken, details.as_mut_ptr());
+        let signal = unsafe {
+            let signal = libc::sigtimedwait(&taken, details.as_mut_ptr(), &PERIOD);
             // A terminal's keys reach the child by themselves.
             let is_sent = details.assume_init().si_code <= 0 || signal == libc::SIGHUP;
             if signal > 0 && is_sent {
                 libc::kill(child.id() as libc::pid_t, signal);
             }
-        }
+            signal
+        };
+        tick(Pid::from_child(&child), (signal > 0).then_some(signal));
     }
 }
 

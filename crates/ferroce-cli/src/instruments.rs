@@ -15,7 +15,7 @@ pub struct Instruments {
     /// Write every packet to a pcapng file, those of child processes too [env: FERROCE_CAPTURE]
     #[arg(long, value_name = "FILE")]
     capture: Option<PathBuf>,
-    /// Refuse what adapters refuse, and report likely bugs [env: FERROCE_STRICT]
+    /// Make the checks of `ferroce check`, and keep the program's status [env: FERROCE_STRICT]
     #[arg(long)]
     strict: bool,
     /// Lose this share of the packets sent, such as 1% [env: FERROCE_DROP]
@@ -32,7 +32,7 @@ pub struct Instruments {
     #[arg(long, value_name = "SHARE", value_parser = checked(settings::share))]
     #[arg(num_args = 0..=1, default_missing_value = "1%")]
     duplicate: Option<String>,
-    /// Decides which packets are hit; by default 0 [env: FERROCE_SEED]
+    /// Decides which packets are hit, and what a hostile device does [env: FERROCE_SEED]
     #[arg(long, value_name = "N", value_parser = checked(settings::seed))]
     seed: Option<String>,
     /// Fail the Nth call of a function, as in ibv_create_cq:2:ENOMEM [env: FERROCE_FAIL]
@@ -44,11 +44,16 @@ pub struct Instruments {
 }
 
 /// Keeps the text of a value that `parse` takes.
-fn checked<T>(parse: fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed<String> + Clone {
+pub fn checked<T>(parse: fn(&str) -> Parsed<T>) -> impl Fn(&str) -> Parsed<String> + Clone {
     move |text| parse(text).map(|_| text.to_owned())
 }
 
 impl Instruments {
+    /// Whether `--strict` was given. With the variable alone, the library prints its own findings.
+    pub fn is_strict(&self) -> bool {
+        self.strict
+    }
+
     /// Checks the variables that are set, readies the capture, and returns the variables to add.
     pub fn prepare(&self) -> Outcome<Vec<(&'static str, OsString)>> {
         let inherited = Settings::from_env()?;

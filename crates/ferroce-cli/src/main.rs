@@ -1,6 +1,7 @@
 //! The `ferroce` command.
 
 mod backend;
+mod check;
 mod child;
 mod devices;
 mod doctor;
@@ -37,6 +38,8 @@ struct Arguments {
 enum Command {
     /// Run a program on ferroce's libibverbs and librdmacm
     Run(run::Run),
+    /// Run a program, and find the RDMA bugs that hardware hides
+    Check(check::Check),
     /// Connect, and time a few verified round trips
     Ping(ping::Ping),
     /// Measure latency, bandwidth, message rate and connection rate
@@ -69,7 +72,7 @@ fn main() -> ExitCode {
     unsafe { settings.export() };
     if let Err(error) = ferroce::Link::from_env().map_err(Into::into).and_then(|_| offer::check()) {
         eprintln!("ferroce: {error}");
-        return if matches!(command, Command::Run(_)) {
+        return if matches!(command, Command::Run(_) | Command::Check(_)) {
             run::OWN_FAILURE.into()
         } else {
             ExitCode::FAILURE
@@ -77,6 +80,7 @@ fn main() -> ExitCode {
     }
     match command {
         Command::Run(run) => run.execute(),
+        Command::Check(check) => check.execute(),
         Command::Ping(ping) => instruments::after_recording(ping.execute()),
         Command::Perf(perf) => instruments::after_recording(perf.execute()),
         Command::Stage(stage) => stage.execute(),

@@ -1,14 +1,14 @@
 //! `ferroce run`: becomes a program, with our library in place of rdma-core's.
 
-use std::ffi::OsString;
-use std::io::ErrorKind;
+use std::ffi::{OsStr, OsString};
+use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use ferroce_host::instruments::settings;
 
 use crate::instruments::{Instruments, finish_capture};
-use crate::{child, library};
+use crate::{check, child, library};
 
 // The statuses of env(1) and of shells.
 pub const OWN_FAILURE: u8 = 125;
@@ -25,7 +25,7 @@ pub struct Run {
 }
 
 impl Run {
-    /// Becomes the program, or with a capture waits for it.
+    /// Becomes the program, or with a capture or checks waits for it.
     pub fn execute(self) -> ExitCode {
         let variables = self.instruments.prepare().and_then(|more| Ok(library::environment(more)?));
         let variables: Vec<_> = match variables {
@@ -37,24 +37,43 @@ impl Run {
         };
         crate::offer::point_out_hidden(&self.command);
         let program = &self.command[0];
-        let capture = variables.iter().find(|(name, _)| *name == settings::CAPTURE).cloned();
+        let capture = capture_of(&variables);
         let mut command = Command::new(program);
-        command.args(&self.command[1..]).envs(variables);
-        let error = match capture {
-            None => command.exec(),
-            Some((_, file)) => match child::supervise(&mut command) {
-                Ok(status) if !finish_capture(&file) && status.success() => {
-                    return OWN_FAILURE.into();
-                }
-                Ok(status) => return child::end_as(status),
-                Err(error) => error,
-            },
+        command.args(&self.command[1..]).envs(variables.clone());
+        let ended = if self.instruments.is_strict() {
+            check::strictly(&self.command, variables)
+        } else if capture.is_some() {
+            Ok(child::supervise(&mut command))
+        } else {
+            Ok(Err(command.exec()))
         };
-        if error.kind() == ErrorKind::NotFound {
-            eprintln!("ferroce: {}: command not found", program.display());
-            return NOT_FOUND.into();
+        match ended {
+            Ok(Ok(status))
+                if !capture.as_ref().is_none_or(|file| finish_capture(file))
+                    && status.success() =>
+            {
+                OWN_FAILURE.into()
+            }
+            Ok(Ok(status)) => child::end_as(status),
+            Ok(Err(error)) => could_not_start(program, &error),
+            Err(error) => {
+                eprintln!("ferroce: {error}");
+                OWN_FAILURE.into()
+            }
         }
-        eprintln!("ferroce: {}: {error}", program.display());
-        NOT_EXECUTABLE.into()
     }
+}
+
+pub fn could_not_start(program: &OsStr, error: &io::Error) -> ExitCode {
+    if error.kind() == ErrorKind::NotFound {
+        eprintln!("ferroce: {}: command not found", program.display());
+        return NOT_FOUND.into();
+    }
+    eprintln!("ferroce: {}: {error}", program.display());
+    NOT_EXECUTABLE.into()
+}
+
+/// The file that a program with these variables records to.
+pub fn capture_of(variables: &[(String, OsString)]) -> Option<OsString> {
+    variables.iter().find(|(name, _)| *name == settings::CAPTURE).map(|(_, file)| file.clone())
 }

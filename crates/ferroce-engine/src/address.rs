@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use ferroce_check::{Kind, Object};
 use ferroce_types::{AddressVector, Gid, GlobalRoute, Result, bail, ensure, limits};
 use ferroce_wire::Header;
 
@@ -52,13 +53,15 @@ impl<P: Platform> ProtectionDomain<P> {
         }
         retained.keep();
         counted.keep();
-        Ok(Arc::new(AddressHandle {
+        let handle = Arc::new(AddressHandle {
             domain: Arc::clone(self),
             vector: *vector,
             destination,
             most_bytes: context.device().port().active_mtu.bytes() as usize,
             lifetime: Lifetime::default(),
-        }))
+        });
+        self.engine().check(|it| it.add(Object::of(&*handle), Kind::AddressHandle, self.lineage()));
+        Ok(handle)
     }
 }
 
@@ -75,7 +78,11 @@ impl<P: Platform> AddressHandle<P> {
 
     /// Destroys it. Datagrams that were posted with it still go out.
     pub fn destroy(&self) -> Result<()> {
-        if !self.domain.engine().platform().is_inherited() && self.lifetime.end("address handle")? {
+        let engine = self.domain.engine();
+        if !engine.platform().is_inherited()
+            && engine.ended(self, self.lifetime.end("address handle"))?
+        {
+            engine.check(|checker| checker.work.remove_address(|it| std::ptr::eq(&**it, self)));
             self.domain.context().address_handles.release();
             self.domain.lifetime.release();
         }
@@ -127,7 +134,7 @@ impl<P: Platform> Engine<P> {
         if let Some(subnet) = self.subnet() {
             return self.resolve_on_subnet(subnet, device, vector);
         }
-        self.check_roce_address(device, vector)?;
+        self.admit(|limits| limits.address(vector, &port))?;
         // Adapters refuse a bare LID on RoCE, but many programs default to one.
         let route = match vector.global {
             Some(route) => route,
@@ -165,7 +172,7 @@ impl<P: Platform> Engine<P> {
             EINVAL,
             "GID index {index} of {name} is {source}, which cannot reach {destination}"
         );
-        if self.is_local_to(device, destination) {
+        if destination == source || self.is_local_to(device, destination) {
             return Ok(Destination { flow, reach: Reach::ThisHost });
         }
         let found = self.route(Some(source), destination, device.index())?;

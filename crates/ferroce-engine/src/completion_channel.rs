@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use ferroce_check::{Kind, Object};
 use ferroce_types::{Instant, Result};
 
 use crate::lifetime::Lifetime;
@@ -35,7 +36,11 @@ impl<P: Platform> Context<P> {
     pub fn create_channel(self: &Arc<Self>) -> Result<Arc<CompletionChannel<P>>> {
         self.check_usable()?;
         let (context, events) = (Arc::clone(self), EventQueue::new(self.engine())?);
-        Ok(Arc::new(CompletionChannel { context, events, lifetime: Lifetime::default() }))
+        let channel =
+            Arc::new(CompletionChannel { context, events, lifetime: Lifetime::default() });
+        self.engine()
+            .check(|it| it.add(Object::of(&*channel), Kind::Channel, [Object::of(&**self)]));
+        Ok(channel)
     }
 }
 
@@ -53,7 +58,7 @@ impl<P: Platform> CompletionChannel<P> {
     /// Destroys it, unless a queue still reports to it.
     pub fn destroy(&self) -> Result<()> {
         if !self.context.engine().platform().is_inherited() {
-            self.lifetime.end("completion channel")?;
+            self.context.engine().ended(self, self.lifetime.end("completion channel"))?;
         }
         Ok(())
     }

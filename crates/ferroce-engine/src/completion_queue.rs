@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering};
 
+use ferroce_check::Object;
 use ferroce_transport::Fifo;
 use ferroce_types::{AsyncEventKind, Completion, CompletionStatus, Result, ensure, limits};
 
+use crate::instruments::Polled;
 use crate::lifetime::Lifetime;
 use crate::{
     BriefGuard, BriefLock, CompletionChannel, Context, Engine, EventSource, Invitation, Platform,
@@ -46,6 +48,7 @@ pub struct CompletionQueue<P: Platform> {
     /// The queue pair whose receive completed last, and so is likely to be next.
     receiver: AtomicU32,
     entries: BriefLock<Entries>,
+    checked: Option<Box<Polled>>,
     timestamps: bool,
     ignore_overrun: bool,
     channel: Option<Arc<CompletionChannel<P>>>,
@@ -69,7 +72,7 @@ impl<P: Platform> Context<P> {
         setup: &CompletionQueueSetup<'_, P>,
     ) -> Result<Arc<CompletionQueue<P>>> {
         self.check_usable()?;
-        let capacity = rounded(setup.capacity)?;
+        let capacity = granted(self.engine(), setup.capacity)?;
         let counted =
             self.completion_queues.take(limits::COMPLETION_QUEUES, "completion queues")?;
         if let Some(channel) = setup.channel {
@@ -81,7 +84,8 @@ impl<P: Platform> Context<P> {
             channel.lifetime.retain("completion channel")?.keep();
         }
         counted.keep();
-        Ok(self.list(CompletionQueue {
+        let queue = self.list(CompletionQueue {
+            checked: self.engine().is_checked().then(Box::default),
             engine: Arc::clone(self.engine()),
             occupied: false.into(),
             armed: UNARMED.into(),
@@ -99,7 +103,12 @@ impl<P: Platform> Context<P> {
             context: Arc::clone(self),
             source: Arc::default(),
             lifetime: Lifetime::default(),
-        }))
+        });
+        self.engine().check(|checker| {
+            let channel = queue.channel.as_deref().map(Object::of);
+            checker.add_completion_queue(queue.identity(), Object::of(&**self), channel, capacity);
+        });
+        Ok(queue)
     }
 }
 
@@ -123,6 +132,18 @@ impl<P: Platform> CompletionQueue<P> {
     /// If there are none, the calling thread first delivers what has arrived.
     #[inline(always)]
     pub fn poll(&self, most: usize, mut take: impl FnMut(&Completion)) -> Result<usize> {
+        match &self.checked {
+            None => self.poll_unchecked(most, take),
+            Some(polled) => self.poll_checked(polled, most, &mut take),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn poll_unchecked(
+        &self,
+        most: usize,
+        mut take: impl FnMut(&Completion),
+    ) -> Result<usize> {
         self.engine.check_process()?;
         if !self.occupied.load(Ordering::Acquire) {
             // A program that polls an armed queue is about to sleep.
@@ -161,7 +182,7 @@ impl<P: Platform> CompletionQueue<P> {
             }
         }
         P::expect_sleep(&self.engine);
-        Ok(())
+        if self.checked.is_some() { self.arm_checked() } else { Ok(()) }
     }
 
     /// Arms it, and puts `invitation` in the place of the last.
@@ -200,20 +221,23 @@ impl<P: Platform> CompletionQueue<P> {
         let mut entries = self.entries.lock();
         let waiting = entries.queue.len();
         ensure!(capacity as usize >= waiting, EINVAL, "the queue holds {waiting} completions");
-        entries.capacity = rounded(capacity)?;
+        entries.capacity = granted(&self.engine, capacity)?;
+        self.engine.check(|checker| checker.work.resize(self.identity(), entries.capacity));
         Ok(entries.capacity)
     }
 
     /// Destroys it, unless it is in use. Waits until its events are acknowledged.
     pub fn destroy(&self) -> Result<()> {
-        if self.engine.platform().is_inherited() || !self.lifetime.end(WHAT)? {
+        if self.engine.platform().is_inherited()
+            || !self.engine.ended(&*self.source, self.lifetime.end(WHAT))?
+        {
             return Ok(());
         }
         if let Some(channel) = &self.channel {
             let unread = channel.events().extract(|source| Arc::ptr_eq(source, &self.source));
             self.source.unacknowledged.acknowledge(unread.len() as u64);
         }
-        self.context.settle_events(&self.source, WHAT);
+        self.context.settle_events(self.identity(), &self.source, WHAT);
         if let Some(channel) = &self.channel {
             channel.lifetime.release();
         }
@@ -292,25 +316,22 @@ impl<P: Platform> CompletionQueue<P> {
             entries.queue.pop();
         } else if !std::mem::replace(&mut entries.overrun, true) {
             tracing::warn!("a completion queue of {} entries has overrun", entries.capacity);
-            self.engine.report(format_args!(
-                "overrun: a completion queue of {} entries is full, and loses completions: poll \
-                 sooner, or make it as large as the work queues that use it",
-                entries.capacity
-            ));
+            self.engine.check(|checker| checker.work.note_overrun(self.identity()));
             self.context.raise(AsyncEventKind::CqError, Some(&self.source));
         }
         self.ignore_overrun
     }
 }
 
-fn rounded(capacity: u32) -> Result<u32> {
+fn granted<P: Platform>(engine: &Engine<P>, capacity: u32) -> Result<u32> {
+    engine.admit(|limits| limits.completion_queue(capacity))?;
     let most = limits::COMPLETIONS;
     ensure!(
         (1..=most).contains(&capacity),
         EINVAL,
         "{capacity} entries, where 1 to {most} are allowed"
     );
-    Ok(round_up(capacity, most))
+    Ok(engine.grant(capacity, engine.adapter().completions))
 }
 
 /// Adapters give queues of a power of two, and programs have come to lean on the slack.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ferroce_check::Object;
 use ferroce_types::{AsyncEventKind, Result, ensure};
 
 use crate::inventory::Inventory;
@@ -21,10 +22,6 @@ pub struct Context<P: Platform> {
     pub(crate) completion_queues: Quota,
     pub(crate) shared_queues: Quota,
     pub(crate) address_handles: Quota,
-    /// Memory regions and windows.
-    pub(crate) keys: Quota,
-    /// The protection domains that are the library's own.
-    pub(crate) lasting_domains: Quota,
 }
 
 impl<P: Platform> Context<P> {
@@ -38,8 +35,6 @@ impl<P: Platform> Context<P> {
             completion_queues: Quota::default(),
             shared_queues: Quota::default(),
             address_handles: Quota::default(),
-            keys: Quota::default(),
-            lasting_domains: Quota::default(),
         })
     }
 
@@ -69,6 +64,9 @@ impl<P: Platform> Context<P> {
     /// Stops the queue pairs that were left on it, so that no peer can reach its memory.
     pub fn close(self: &Arc<Self>) {
         if self.engine.check_process().is_ok() {
+            if !self.device.is_removed() {
+                self.engine.check(|checker| checker.close(Object::of(&**self)));
+            }
             let queue_pairs = self.engine.all_queue_pairs().into_iter();
             queue_pairs.filter(|qp| Arc::ptr_eq(qp.context(), self)).for_each(|qp| qp.abandon());
         }
@@ -89,15 +87,13 @@ impl<P: Platform> Context<P> {
     }
 
     /// Discards the unread events of an object, and waits until the rest are acknowledged.
-    pub(crate) fn settle_events(&self, source: &Arc<EventSource>, what: &str) {
+    pub(crate) fn settle_events(&self, object: Object, source: &Arc<EventSource>, what: &str) {
         let about_it =
             |event: &AsyncEvent| event.source.as_ref().is_some_and(|its| Arc::ptr_eq(its, source));
         source.unacknowledged.acknowledge(self.events.extract(about_it).len() as u64);
         if self.engine.patience().is_some_and(|time| source.unacknowledged.outlasts(time)) {
-            self.engine.report(format_args!(
-                "unacknowledged event: destroying a {what} waits for ibv_ack_cq_events or \
-                 ibv_ack_async_event"
-            ));
+            let detail = format_args!("destroying a {what} waits for an event to be acknowledged");
+            self.engine.check(|checker| checker.report_unacknowledged(object, detail));
         }
         let wait = || source.unacknowledged.wait(format_args!("destroying a {what}"));
         self.engine.platform().idle(wait);

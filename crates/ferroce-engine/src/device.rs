@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
+use ferroce_check::Adapter;
 use ferroce_subnet::Subnet;
 use ferroce_transport::Traffic;
 use ferroce_types::{
@@ -21,6 +22,7 @@ pub struct Device {
     name: String,
     guid: u64,
     index: u32,
+    adapter: Adapter,
     subnet: Option<Arc<Subnet>>,
     now: RwLock<(Arc<Interface>, Arc<Port>)>,
     removed: AtomicBool,
@@ -30,12 +32,13 @@ pub struct Device {
 }
 
 impl Device {
-    pub(crate) fn new(interface: Interface, subnet: Option<Arc<Subnet>>) -> Self {
-        let port = Arc::new(port_of(&interface, &[], subnet.as_deref()));
+    pub(crate) fn new(interface: Interface, subnet: Option<Arc<Subnet>>, adapter: Adapter) -> Self {
+        let port = Arc::new(port_of(&interface, &[], subnet.as_deref(), &adapter));
         Self {
             name: format!("fe_{}", interface.name),
             guid: guid_of(&interface),
             index: interface.index,
+            adapter,
             subnet,
             now: RwLock::new((Arc::new(interface), port)),
             removed: false.into(),
@@ -57,6 +60,11 @@ impl Device {
     /// The index of its interface.
     pub fn index(&self) -> u32 {
         self.index
+    }
+
+    /// Its limits: the software device's own, or under checks an adapter's.
+    pub fn adapter(&self) -> &Adapter {
+        &self.adapter
     }
 
     /// The InfiniBand subnet that its port is on. `None` for RoCE.
@@ -101,7 +109,7 @@ impl Device {
             if let Some(entry) =
                 Arc::make_mut(&mut write(&self.now).1).gids.iter_mut().nth_back(spare)
             {
-                entry.gid = gid;
+                (entry.gid, entry.roce_v1) = (gid, false);
             }
         }
     }
@@ -118,7 +126,7 @@ impl Device {
         let mut now = write(&self.now);
         let port = match *now.0 == interface {
             true => Arc::clone(&now.1),
-            false => Arc::new(port_of(&interface, &now.1.gids, self.subnet())),
+            false => Arc::new(port_of(&interface, &now.1.gids, self.subnet(), &self.adapter)),
         };
         let state = match port.state {
             PortState::Active => AsyncEventKind::PortActive,
@@ -135,15 +143,23 @@ impl Device {
     }
 }
 
-fn port_of(interface: &Interface, before: &[GidEntry], subnet: Option<&Subnet>) -> Port {
+fn port_of(
+    interface: &Interface,
+    before: &[GidEntry],
+    subnet: Option<&Subnet>,
+    adapter: &Adapter,
+) -> Port {
     if let Some(subnet) = subnet {
-        return subnet.port(interface);
+        let port = subnet.port(interface);
+        return Port { active_mtu: port.active_mtu.min(adapter.mtu), ..port };
     }
-    let gids = gid_table(interface, before);
+    let addresses = interface.addresses.iter().map(|(address, _)| *address);
+    let imitated = adapter.gid_table(guid_of(interface), addresses, before);
+    let gids = imitated.unwrap_or_else(|| gid_table(interface, before));
     Port {
         state: if interface.running { PortState::Active } else { PortState::Down },
         link_layer: LinkLayer::Ethernet,
-        active_mtu: Mtu::for_interface(interface.mtu),
+        active_mtu: Mtu::for_interface(interface.mtu).min(adapter.mtu),
         lid: lid::of(interface, gids.first().map(|entry| entry.gid)),
         gids,
         pkeys: vec![0xffff],
@@ -165,7 +181,7 @@ fn gid_table(interface: &Interface, before: &[GidEntry]) -> Vec<GidEntry> {
         if table.iter().all(|entry| entry.index != index) {
             let wanted = |gid: &&Gid| index < 2 || table.iter().all(|entry| entry.gid != **gid);
             let Some(&gid) = gids.iter().find(wanted) else { break };
-            table.push(GidEntry { index, gid });
+            table.push(GidEntry { index, gid, roce_v1: false });
         }
     }
     table.sort_by_key(|entry| entry.index);
@@ -194,7 +210,8 @@ mod tests {
 
     #[test]
     fn addresses_keep_their_indexes_and_the_first_two_are_always_used() {
-        let device = Device::new(interface(&["10.0.0.1", "fd00::1", "fe80::1"]), None);
+        let device =
+            Device::new(interface(&["10.0.0.1", "fd00::1", "fe80::1"]), None, Adapter::SOFTWARE);
         assert_eq!(table(&device), ["0 10.0.0.1", "1 10.0.0.1", "2 fd00::1", "3 fe80::1"]);
 
         let events: Vec<_> = device.update(interface(&["10.0.0.1", "fe80::1"])).collect();
@@ -207,7 +224,7 @@ mod tests {
 
     #[test]
     fn an_address_that_is_routed_displaces_a_link_local_one() {
-        let device = Device::new(interface(&["fe80::1"]), None);
+        let device = Device::new(interface(&["fe80::1"]), None, Adapter::SOFTWARE);
         device.update(interface(&["10.0.0.1", "fe80::1"])).for_each(drop);
         assert_eq!(table(&device), ["0 10.0.0.1", "1 10.0.0.1", "2 fe80::1"]);
     }

@@ -153,7 +153,11 @@ impl<P: Platform> Engine<P> {
                 devices.all.push(device);
             } else if place < listed.len() || !interface.addresses.is_empty() {
                 added = true;
-                devices.all.push(Arc::new(Device::new(interface, self.subnet().cloned())));
+                devices.all.push(Arc::new(Device::new(
+                    interface,
+                    self.subnet().cloned(),
+                    self.adapter(),
+                )));
             }
         }
         devices.listed = listed.len();

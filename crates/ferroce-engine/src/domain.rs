@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ferroce_check::{Kind, Object};
 use ferroce_types::{Result, limits};
 
 use crate::lifetime::{Lifetime, Retained};
@@ -22,7 +23,9 @@ impl<P: Platform> Context<P> {
         self.check_usable()?;
         self.domains.take(limits::PROTECTION_DOMAINS, "protection domains")?.keep();
         let (context, handle) = (Arc::clone(self), self.engine().new_handle());
-        Ok(self.list(ProtectionDomain { context, handle, lifetime: Lifetime::default() }))
+        let domain = self.list(ProtectionDomain { context, handle, lifetime: Lifetime::default() });
+        self.engine().check(|it| it.add(Object::of(&*domain), Kind::Domain, [Object::of(&**self)]));
+        Ok(domain)
     }
 }
 
@@ -39,7 +42,8 @@ impl<P: Platform> ProtectionDomain<P> {
 
     /// Destroys it, unless something is still in it.
     pub fn destroy(&self) -> Result<()> {
-        if !self.engine().platform().is_inherited() && self.lifetime.end(WHAT)? {
+        let engine = self.engine();
+        if !engine.platform().is_inherited() && engine.ended(self, self.lifetime.end(WHAT))? {
             self.context.domains.release();
         }
         Ok(())
@@ -47,6 +51,11 @@ impl<P: Platform> ProtectionDomain<P> {
 
     pub(crate) fn engine(&self) -> &Arc<Engine<P>> {
         self.context.engine()
+    }
+
+    /// Its context and itself, as the checker knows them.
+    pub(crate) fn lineage(&self) -> [Object; 2] {
+        [Object::of(&*self.context), Object::of(self)]
     }
 
     /// Counts a new object in it.

@@ -137,7 +137,7 @@ impl<P: Platform> Engine<P> {
 
     /// Says goodbye to peers, as Linux does for a process that ends.
     pub fn shutdown(self: &Arc<Self>) {
-        self.report_leaks();
+        self.finish_checks();
         self.hurry();
         self.all_queue_pairs().iter().for_each(|qp| qp.resume());
         self.cm.shutdown(self);

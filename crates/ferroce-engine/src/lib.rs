@@ -47,6 +47,7 @@ pub use drops::{DropCause, Drops};
 pub use engine::Engine;
 pub use event_queue::EventQueue;
 pub use events::{AsyncEvent, EventSource, Unacknowledged};
+pub use ferroce_check::Adapter;
 pub use ferroce_transport::{
     Binding, BriefGuard, BriefLock, Flush, SendData, SendOperation, Target, WindowKind,
 };

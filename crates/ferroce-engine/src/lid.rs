@@ -37,7 +37,11 @@ mod tests {
 
     fn device(address: &str) -> Arc<Device> {
         let addresses = vec![(address.parse().unwrap(), 24)];
-        Arc::new(Device::new(Interface { addresses, ..Interface::default() }, None))
+        Arc::new(Device::new(
+            Interface { addresses, ..Interface::default() },
+            None,
+            crate::Adapter::SOFTWARE,
+        ))
     }
 
     #[test]

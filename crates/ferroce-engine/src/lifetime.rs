@@ -41,15 +41,6 @@ impl Lifetime {
 pub(crate) struct Quota(AtomicU32);
 
 impl Quota {
-    pub(crate) fn count(&self) -> u32 {
-        self.0.load(Ordering::Relaxed)
-    }
-
-    /// Counts an object whose limit is kept elsewhere.
-    pub(crate) fn add(&self) {
-        self.0.fetch_add(1, Ordering::Relaxed);
-    }
-
     pub(crate) fn take(&self, most: u32, what: &str) -> Result<Retained<'_>> {
         let before = self.0.fetch_add(1, Ordering::Relaxed);
         let retained = Retained(&self.0);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use ferroce_check::{Kind, Object};
 use ferroce_transport::WindowKind;
 use ferroce_types::{Access, Result, Sge, ensure};
 
@@ -17,21 +18,24 @@ struct Key<P: Platform> {
 
 impl<P: Platform> Key<P> {
     fn new(domain: &Arc<ProtectionDomain<P>>, value: u32) -> Self {
-        domain.context().keys.add();
         Self { domain: Arc::clone(domain), value, removed: false.into() }
     }
 
     fn remove(&self) -> Result<()> {
         let engine = self.domain.engine();
-        if engine.platform().is_inherited() || self.removed.swap(true, Ordering::AcqRel) {
+        if engine.platform().is_inherited() {
             return Ok(());
+        }
+        if self.removed.swap(true, Ordering::AcqRel) {
+            return engine.ended(self, Ok(false)).map(drop);
         }
         let users = engine.keys.remove(self.value);
         let users = users.inspect_err(|_| self.removed.store(false, Ordering::Release))?;
+        engine.check(|checker| checker.work.deregister(self.value));
         for qp in users.into_iter().filter_map(|number| engine.queue_pair(number)) {
             qp.forget_key(self.value);
         }
-        self.domain.context().keys.release();
+        engine.ended(self, Ok(true))?;
         self.domain.lifetime.release();
         Ok(())
     }
@@ -85,11 +89,18 @@ impl<P: Platform> ProtectionDomain<P> {
         let address = if access.contains(Access::ZERO_BASED) { 0 } else { address };
         let engine = self.engine();
         let mut freed = old.map(|old| old.destroy().map(|()| old.key())).transpose()?;
+        engine.check(|checker| checker.admit_region(&memory, access)).transpose()?;
         let random = || freed.take().map_or_else(|| engine.platform().random(), u64::from);
         let key =
             engine.keys.register(self.handle(), Arc::clone(&memory), address, access, random)?;
         retained.keep();
-        Ok(self.context().list(MemoryRegion { key: Key::new(self, key), memory, address, access }))
+        let region =
+            self.context().list(MemoryRegion { key: Key::new(self, key), memory, address, access });
+        engine.check(|checker| {
+            let (object, memory) = (Object::of(&region.key), Arc::clone(&region.memory));
+            checker.add_region(object, self.lineage(), (key, address), memory, access);
+        });
+        Ok(region)
     }
 
     /// The memory that `range` names, and where in it the range starts, if it allows `access`.
@@ -104,7 +115,9 @@ impl<P: Platform> ProtectionDomain<P> {
         let key =
             engine.keys.allocate_window(self.handle(), kind, || engine.platform().random())?;
         retained.keep();
-        Ok(Arc::new(MemoryWindow { key: Key::new(self, key), kind }))
+        let window = Arc::new(MemoryWindow { key: Key::new(self, key), kind });
+        engine.check(|checker| checker.add(Object::of(&window.key), Kind::Window, self.lineage()));
+        Ok(window)
     }
 }
 
@@ -115,7 +128,8 @@ impl<P: Platform> MemoryRegion<P> {
         self.key.value
     }
 
-    pub(crate) fn is_registered(&self) -> bool {
+    /// Whether it has not been deregistered.
+    pub fn is_registered(&self) -> bool {
         !self.key.removed.load(Ordering::Acquire)
     }
 

@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
+use ferroce_check::Object;
 use ferroce_transport::{Receive, ReceiveQueue};
 use ferroce_types::{AsyncEventKind, Result, Sge, ensure, limits};
 
-use crate::completion_queue::round_up;
 use crate::lifetime::Lifetime;
 use crate::{CompletionQueue, EventSource, Platform, ProtectionDomain, XrcDomain, lock};
 
@@ -26,6 +26,7 @@ pub struct SharedQueueAttributes {
 pub struct SharedQueue<P: Platform> {
     domain: Arc<ProtectionDomain<P>>,
     number: u32,
+    is_checked: bool,
     pub(crate) xrc: Option<Xrc<P>>,
     /// The receives, and the limit.
     state: Mutex<(ReceiveQueue, u32)>,
@@ -70,18 +71,34 @@ impl<P: Platform> ProtectionDomain<P> {
         let retained = self.retain()?;
         let (sges, most) = (attributes.sges, limits::SGES);
         ensure!(sges <= most, EINVAL, "{sges} scatter entries, where {most} are allowed");
-        let queue = ReceiveQueue::new(self.handle(), rounded(attributes.requests)?, sges.max(1));
+        self.engine().admit(|limits| limits.shared_queue(sges))?;
+        let queue =
+            ReceiveQueue::new(self.handle(), self.rounded(attributes.requests)?, sges.max(1));
         let quota = &self.context().shared_queues;
         quota.take(limits::SHARED_RECEIVE_QUEUES, "shared receive queues")?.keep();
         retained.keep();
-        Ok(self.context().list(SharedQueue {
+        let queue = self.context().list(SharedQueue {
+            is_checked: self.engine().is_checked(),
             domain: Arc::clone(self),
             number: self.engine().new_handle() & 0xff_ffff,
             xrc,
             state: Mutex::new((queue, 0)),
             source: Arc::default(),
             lifetime: Lifetime::default(),
-        }))
+        });
+        self.engine()
+            .check(|checker| checker.add_shared_queue(Object::of(&*queue), self.lineage()));
+        Ok(queue)
+    }
+
+    fn rounded(&self, requests: u32) -> Result<u32> {
+        let most = limits::WORK_REQUESTS;
+        ensure!(
+            (1..=most).contains(&requests),
+            EINVAL,
+            "{requests} requests, where 1 to {most} are allowed"
+        );
+        Ok(self.engine().grant(requests, most))
     }
 }
 
@@ -105,7 +122,12 @@ impl<P: Platform> SharedQueue<P> {
     #[inline]
     pub fn post(&self, id: u64, sges: &[Sge]) -> Result<()> {
         self.domain.engine().check_process()?;
-        lock(&self.state).0.post(id, sges)
+        let mut state = lock(&self.state);
+        let verdict = state.0.post(id, sges);
+        if self.is_checked {
+            self.domain.engine().check(|it| it.post_shared(Object::of(self), id, sges, &verdict));
+        }
+        verdict
     }
 
     /// Its sizes and limit.
@@ -120,7 +142,7 @@ impl<P: Platform> SharedQueue<P> {
     pub fn modify(&self, requests: Option<u32>, limit: Option<u32>) -> Result<()> {
         self.domain.context().check_usable()?;
         let mut state = lock(&self.state);
-        let requests = requests.map_or(Ok(state.0.limits().0), rounded)?;
+        let requests = requests.map_or(Ok(state.0.limits().0), |it| self.domain.rounded(it))?;
         let limit = limit.unwrap_or(state.1);
         ensure!(limit <= requests, EINVAL, "a limit of {limit} on a queue of {requests} requests");
         state.0.resize(requests)?;
@@ -131,7 +153,7 @@ impl<P: Platform> SharedQueue<P> {
     /// Destroys it, unless a queue pair uses it. Waits until its events are acknowledged.
     pub fn destroy(&self) -> Result<()> {
         let engine = self.domain.engine();
-        if engine.platform().is_inherited() || !self.lifetime.end(WHAT)? {
+        if engine.platform().is_inherited() || !engine.ended(self, self.lifetime.end(WHAT))? {
             return Ok(());
         }
         if let Some(Xrc { domain, completions }) = &self.xrc {
@@ -139,7 +161,7 @@ impl<P: Platform> SharedQueue<P> {
             engine.all_queue_pairs().iter().for_each(|qp| qp.forget_shared_queue(self.number));
             completions.lifetime.release();
         }
-        self.domain.context().settle_events(&self.source, WHAT);
+        self.domain.context().settle_events(Object::of(self), &self.source, WHAT);
         self.domain.context().shared_queues.release();
         self.domain.lifetime.release();
         Ok(())
@@ -155,14 +177,4 @@ impl<P: Platform> SharedQueue<P> {
         }
         taken
     }
-}
-
-fn rounded(requests: u32) -> Result<u32> {
-    let most = limits::WORK_REQUESTS;
-    ensure!(
-        (1..=most).contains(&requests),
-        EINVAL,
-        "{requests} requests, where 1 to {most} are allowed"
-    );
-    Ok(round_up(requests, most))
 }

@@ -46,6 +46,7 @@ impl<P: Platform> Engine<P> {
     /// long. Returns false if those are due.
     pub fn handle_data_timers(self: &Arc<Self>) -> bool {
         self.release_datagrams();
+        self.handle_check_timers();
         let now = self.platform().now();
         while let Some((deadline, number)) = self.next_due(now) {
             if let Some(qp) = self.queue_pair(number) {

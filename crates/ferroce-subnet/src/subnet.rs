@@ -84,7 +84,7 @@ impl Subnet {
             lid: addresses.first().and_then(|own| self.lid(interface, *own)).unwrap_or(0),
             gids: (0..=(limits::GID_TABLE - 1) as u8)
                 .zip(gids)
-                .map(|(index, gid)| GidEntry { index, gid })
+                .map(|(index, gid)| GidEntry { index, gid, roce_v1: false })
                 .collect(),
             pkeys: self.partitions.iter().filter_map(key_to).collect(),
         }

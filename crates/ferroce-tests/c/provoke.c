@@ -1,4 +1,4 @@
-/* Provokes one fault or strict finding, on queue pairs of this process that talk to each other. */
+/* Provokes one fault, on queue pairs of this process that talk to each other. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <rdma/rdma_cma.h>
@@ -156,38 +156,6 @@ static void events(void)
 	}
 }
 
-static void overrun(void)
-{
-	set_up(IBV_QPT_RC, 1);
-	post_receive(0);
-	post_send(1, NULL);
-	struct ibv_async_event event;
-	CHECK(!ibv_get_async_event(context, &event) && event.event_type == IBV_EVENT_CQ_ERR);
-	ibv_ack_async_event(&event);
-	tear_down();
-}
-
-static void changed(void)
-{
-	set_up(IBV_QPT_RC, DEPTH);
-	post_send(1, NULL);
-	slots[DEPTH].number = 2;
-	post_receive(0);
-	CHECK(!next_status() && !next_status());
-	tear_down();
-}
-
-static void unacknowledged_completion(void)
-{
-	set_up(IBV_QPT_RC, DEPTH);
-	CHECK(!ibv_req_notify_cq(queue, 0));
-	post_receive(0);
-	post_send(1, NULL);
-	void *cq_context;
-	CHECK(!ibv_get_cq_event(channel, &queue, &cq_context));
-	tear_down();
-}
-
 static void unacknowledged_cm_event(void)
 {
 	struct rdma_event_channel *events = rdma_create_event_channel();
@@ -198,22 +166,6 @@ static void unacknowledged_cm_event(void)
 	CHECK(!rdma_resolve_addr(id, NULL, (struct sockaddr *)&address, 1000));
 	CHECK(!rdma_get_cm_event(events, &event));
 	rdma_destroy_id(id);
-}
-
-static void lid(void)
-{
-	struct ibv_port_attr port;
-	open_device();
-	CHECK(!ibv_query_port(context, 1, &port) && !ibv_close_device(context));
-	here.is_global = 0;
-	here.dlid = port.lid;
-	set_up(IBV_QPT_RC, DEPTH);
-	tear_down();
-}
-
-static void leak(void)
-{
-	set_up(IBV_QPT_RC, DEPTH);
 }
 
 static void three_queues(void)
@@ -256,8 +208,7 @@ int main(int count, char **words)
 {
 #define MODE(name) { #name, name }
 	struct { const char *name; void (*run)(void); } modes[] = {
-		MODE(datagrams), MODE(message), MODE(events), MODE(overrun), MODE(changed), MODE(lid),
-		MODE(unacknowledged_completion), MODE(unacknowledged_cm_event), MODE(leak),
+		MODE(datagrams), MODE(message), MODE(events), MODE(unacknowledged_cm_event),
 		MODE(three_queues),
 	};
 	setlinebuf(stdout);

@@ -28,6 +28,6 @@ pub use keys::{KeyTable, WindowKind};
 pub use memory::{Atomic, Fault, Memory, Payload};
 pub use outlet::{Discard, Gather, Outlet, Piece};
 pub use path::{Path, Turns};
-pub use queue_pair::{Datagram, Message, QueuePair, Setup, Traffic, Unfinished};
+pub use queue_pair::{Datagram, Message, QueuePair, Setup, Traffic};
 pub use receive_queue::{Receive, ReceiveQueue};
 pub use request::{Binding, Flush, SendData, SendOperation, SendRequest, Target};

@@ -76,6 +76,8 @@ pub struct GidEntry {
     pub index: u8,
     /// The GID.
     pub gid: Gid,
+    /// Whether it calls itself RoCE v1, as some do when an adapter is imitated.
+    pub roce_v1: bool,
 }
 
 /// The state of a software device's one port, at one moment.
@@ -103,6 +105,6 @@ impl Port {
 
     /// Where `gid` stands in the table.
     pub fn gid_index(&self, gid: Gid) -> Option<u8> {
-        self.gids.iter().find(|entry| entry.gid == gid).map(|entry| entry.index)
+        self.gids.iter().find(|entry| entry.gid == gid && !entry.roce_v1).map(|entry| entry.index)
     }
 }

@@ -54,7 +54,7 @@ impl SharedDevice {
         // SAFETY: the context is open.
         shared.domain = made("protection domain", unsafe { verbs::ibv_alloc_pd(shared.context) })?;
         // SAFETY: as above.
-        unsafe { verbs::expect_lasting_domain(shared.context) };
+        unsafe { verbs::expect_lasting_domain(shared.domain) };
         let shared = Arc::new(shared);
         open.push(Arc::clone(&shared));
         Ok(shared)

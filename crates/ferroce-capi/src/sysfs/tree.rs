@@ -122,7 +122,11 @@ fn add_port(tree: &mut Tree, device: &Device) {
     for entry in &port.gids {
         let index = entry.index.into();
         add("gids", index, in_groups(&entry.gid.0));
-        add("gid_attrs/types", index, if ethernet { "RoCE v2" } else { "IB/RoCE v1" }.into());
+        add(
+            "gid_attrs/types",
+            index,
+            if ethernet && !entry.roce_v1 { "RoCE v2" } else { "IB/RoCE v1" }.into(),
+        );
         if ethernet {
             add("gid_attrs/ndevs", index, interface.name.clone());
         }

@@ -63,6 +63,7 @@ pub extern "C" fn ibv_alloc_dm(
 
 pub unsafe extern "C" fn ibv_free_dm(dm: *mut Dm) -> c_int {
     let end = |dm: &Dm| {
+        super::quarantine::empty();
         ensure!(Arc::strong_count(dm) == 1, EBUSY, "a region is still registered on it");
         Ok(())
     };

@@ -28,7 +28,9 @@ unsafe extern "C-unwind" fn ibv_get_cq_event(
         // SAFETY: the program passes places for the answers.
         let (cq, cq_context) = unsafe { (cq.as_mut(), cq_context.as_mut()) };
         let (cq, cq_context) = (cq.required("cq")?, cq_context.required("cq_context")?);
-        Ok(waiting::look(channel.required("channel")?.events())?.map(|source| {
+        let channel = channel.required("channel")?;
+        Ok(waiting::look(channel.events())?.map(|source| {
+            channel.note_event(&source);
             *cq = source.token() as *mut Cq;
             // SAFETY: the event keeps the queue alive.
             *cq_context = unsafe { (*(**cq).public()).cq_context };

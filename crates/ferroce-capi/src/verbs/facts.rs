@@ -56,6 +56,7 @@ pub fn c_text<const N: usize>(text: &str) -> [c_char; N] {
 
 fn device(device: &Device) -> ibv_device_attr {
     const ATOMIC_AMONG_PROCESSORS_TOO: u32 = 2;
+    let adapter = device.adapter();
     ibv_device_attr {
         fw_ver: c_text(VERSION),
         node_guid: device.guid().to_be(),
@@ -64,17 +65,17 @@ fn device(device: &Device) -> ibv_device_attr {
         page_size_cap: !0xfff,
         vendor_id: limits::VENDOR_ID,
         max_qp: limits::QUEUE_PAIRS,
-        max_qp_wr: limits::WORK_REQUESTS,
+        max_qp_wr: adapter.work_requests,
         device_cap_flags: capabilities(device),
-        max_sge: limits::SGES,
-        max_sge_rd: limits::SGES,
+        max_sge: adapter.sges,
+        max_sge_rd: adapter.sges,
         max_cq: limits::COMPLETION_QUEUES,
-        max_cqe: limits::COMPLETIONS,
+        max_cqe: adapter.completions,
         max_mr: limits::MEMORY_KEYS,
         max_pd: limits::PROTECTION_DOMAINS,
-        max_qp_rd_atom: limits::READ_DEPTH.into(),
-        max_res_rd_atom: u32::from(limits::READ_DEPTH) * limits::QUEUE_PAIRS,
-        max_qp_init_rd_atom: limits::READ_DEPTH.into(),
+        max_qp_rd_atom: adapter.read_depth.into(),
+        max_res_rd_atom: u32::from(adapter.read_depth) * limits::QUEUE_PAIRS,
+        max_qp_init_rd_atom: adapter.read_depth.into(),
         atomic_cap: ATOMIC_AMONG_PROCESSORS_TOO,
         max_mw: limits::MEMORY_KEYS,
         max_mcast_grp: limits::MULTICAST_GROUPS,
@@ -83,7 +84,7 @@ fn device(device: &Device) -> ibv_device_attr {
         max_ah: limits::ADDRESS_HANDLES,
         max_srq: limits::SHARED_RECEIVE_QUEUES,
         max_srq_wr: limits::WORK_REQUESTS,
-        max_srq_sge: limits::SGES,
+        max_srq_sge: adapter.sges,
         max_pkeys: device.port().pkeys.len() as u16,
         local_ca_ack_delay: limits::ACK_DELAY,
         phys_port_cnt: 1,

@@ -31,8 +31,8 @@ forward! {
 
     ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd =
         domain::ibv_alloc_pd(Context::of(context)).cast();
-    expect_lasting_domain(context: *mut ibv_context) -> () =
-        Context::of(context).iter().flat_map(|it| it.context()).for_each(|it| it.expect_lasting_domain());
+    expect_lasting_domain(pd: *mut ibv_pd) -> () =
+        domain::Pd::of(pd).iter().flat_map(|it| it.domain()).for_each(|it| it.expect_to_last());
     device_of(context: *mut ibv_context) -> Option<Arc<ferroce_engine::Device>> =
         Context::of(context).and_then(|it| Some(Arc::clone(it.context().ok()?.device())));
     ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int = domain::ibv_dealloc_pd(pd.cast());

@@ -17,6 +17,7 @@ mod memory;
 pub mod names;
 mod object;
 mod posting;
+mod quarantine;
 mod queries;
 mod queue_pair;
 mod shared_queue;

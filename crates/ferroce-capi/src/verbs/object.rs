@@ -6,6 +6,7 @@ use std::{ptr, slice};
 
 use ferroce_types::{Result, ensure};
 
+use super::quarantine;
 use crate::call::Required;
 
 /// A pointer to it is also a pointer to the C struct `C`, whose fields programs may write.
@@ -49,7 +50,11 @@ impl<C, R> Object<C, R> {
         // SAFETY: the caller's promise.
         unsafe {
             end(object.as_ref().required(name)?)?;
-            drop(Box::from_raw(object));
+            unsafe fn free<T>(address: usize) {
+                // SAFETY: the quarantine gives each address back once.
+                drop(unsafe { Box::from_raw(ptr::with_exposed_provenance_mut::<T>(address)) });
+            }
+            quarantine::retire(name, object.expose_provenance(), free::<Self>);
         }
         Ok(())
     }

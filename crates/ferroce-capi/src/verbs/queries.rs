@@ -99,6 +99,7 @@ pub extern "C" fn ibv_query_rt_values_ex(
 }
 
 const INFINIBAND: u32 = 0;
+const ROCE_V1: u32 = 1;
 const ROCE_V2: u32 = 2;
 
 /// The table's entry, unless it is empty.
@@ -106,11 +107,16 @@ fn gid_entry(device: &Device, index: u32) -> Result<Option<ibv_gid_entry>> {
     ensure!((index as usize) < limits::GID_TABLE, EINVAL, "there is no GID index {index}");
     let port = device.port();
     let ethernet = port.link_layer == LinkLayer::Ethernet;
-    Ok(port.gid(index as u8).map(|gid| ibv_gid_entry {
-        gid: gid.into(),
+    let entry = port.gids.iter().find(|entry| u32::from(entry.index) == index);
+    Ok(entry.map(|entry| ibv_gid_entry {
+        gid: entry.gid.into(),
         gid_index: index,
         port_num: limits::PORT.into(),
-        gid_type: if ethernet { ROCE_V2 } else { INFINIBAND },
+        gid_type: match (ethernet, entry.roce_v1) {
+            (false, _) => INFINIBAND,
+            (true, true) => ROCE_V1,
+            (true, false) => ROCE_V2,
+        },
         ndev_ifindex: if ethernet { device.index() } else { 0 },
     }))
 }

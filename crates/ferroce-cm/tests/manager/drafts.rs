@@ -93,7 +93,7 @@ fn every_byte_of_an_ipv6_address_counts() {
         let ip = ip(Some(address(at))).ip();
         world.server.host.addresses.push((ip, ETHERNET));
         let gids = &mut Arc::make_mut(&mut world.server.host.devices[1].1.port).gids;
-        gids.push(ferroce_types::GidEntry { index, gid: ip.into() });
+        gids.push(ferroce_types::GidEntry { index, gid: ip.into(), roce_v1: false });
     }
     let listeners = addresses.map(|at| world.server.listen(Tcp, at, 0));
     world.expect_rejection(Tcp, "[fd00:18::2]:7471", 28);

@@ -67,7 +67,11 @@ impl Host {
             .collect();
         let device = |interface| {
             let own = addresses.iter().filter(|(_, index)| *index == interface);
-            let gids = own.zip(0..).map(|(&(ip, _), index)| GidEntry { index, gid: ip.into() });
+            let gids = own.zip(0..).map(|(&(ip, _), index)| GidEntry {
+                index,
+                gid: ip.into(),
+                roce_v1: false,
+            });
             let port = Port {
                 state: PortState::Active,
                 link_layer: LinkLayer::Ethernet,

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use ferroce_check::Object;
 use ferroce_types::Result;
 use rustc_hash::FxHashMap;
 
@@ -91,7 +92,10 @@ impl<P: Platform> Channel<P> {
             return Ok(());
         }
         let members = std::mem::take(&mut lock(&self.ledger).members);
-        members.values().filter_map(Weak::upgrade).try_for_each(|id| id.close())
+        members.values().filter_map(Weak::upgrade).try_for_each(|id| {
+            id.engine().check(|checker| checker.orphan(Object::of(&*id)));
+            id.close()
+        })
     }
 
     pub(super) fn admit(&self, id: &Arc<Id<P>>) {

@@ -205,6 +205,20 @@ impl<P: Platform> Entry<P> {
             "the id has no queue pair, and no parameters name one"
         );
         let mut parameters = machine.complete_parameters(self.id.key, given)?;
+        if self.id.qp_type() != QpType::Ud {
+            // A depth of 0xFF asks for the device's own.
+            let engine = self.id.engine();
+            let most = engine.adapter().read_depth;
+            if given.is_none_or(|given| given.initiator_depth == u8::MAX) {
+                parameters.initiator_depth = parameters.initiator_depth.min(most);
+            }
+            if given.is_none_or(|given| given.responder_resources == u8::MAX) {
+                parameters.responder_resources = parameters.responder_resources.min(most);
+            }
+            engine.admit(|it| {
+                it.connection(parameters.initiator_depth, parameters.responder_resources)
+            })?;
+        }
         if let Some(queue_pair) = &self.queue_pair {
             parameters.qp_number = queue_pair.number();
             parameters.shared_receive_queue = queue_pair.shares_receives();

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use ferroce_check::Object;
 use ferroce_cm::EventDetail;
 use ferroce_types::cm::EventKind;
 use ferroce_types::{Error, Result};
@@ -81,6 +82,9 @@ impl<P: Platform> Event<P> {
             Ok(false) => return None,
             Err(error) => Some(error),
         };
+        if listener.is_some() {
+            id.introduce();
+        }
         let failed_on_reading = failure.is_some();
         if let Some(error) = failure {
             fail(&mut event, &error);
@@ -181,9 +185,9 @@ impl<P: Platform> Id<P> {
             state = waited.unwrap_or_else(PoisonError::into_inner).0;
             state.1 -= 1;
             if let Some(Item { kind, .. }) = state.0.iter().find(blocking) {
-                self.engine().report(format_args!(
-                    "unacknowledged event: {call} waits for rdma_ack_cm_event of {kind:?}"
-                ));
+                let detail =
+                    format_args!("a CM id's {call} waits for rdma_ack_cm_event of {kind:?}");
+                self.engine().check(|it| it.report_unacknowledged(Object::of(self), detail));
             }
         }
         let (changed, mut patient) = (&self.outstanding.changed, true);

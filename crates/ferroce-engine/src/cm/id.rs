@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
+use ferroce_check::{Kind, Object};
 use ferroce_cm::{Addresses, Driving, EventDetail, IdOption};
 use ferroce_types::cm::{Address, Ece, EventKind, PathRecord, PortSpace};
 use ferroce_types::{QpType, Result, error};
@@ -110,8 +111,14 @@ impl<P: Platform> Id<P> {
             let entry = Entry::new(engine, key, channel, space, machine.qp_type(key)?);
             let id = Arc::clone(&entry.id);
             entries.insert(key, entry);
+            id.introduce();
             Ok(id)
         })
+    }
+
+    /// Tells the checker that the program now has it.
+    pub(super) fn introduce(&self) {
+        self.engine.check(|checker| checker.add(Object::of(self), Kind::Id, []));
     }
 
     /// The engine that it belongs to.
@@ -173,8 +180,10 @@ impl<P: Platform> Id<P> {
     /// Finds the path. An event follows.
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
         self.with(|machine, world, _| {
-            if let Some(Address::Ip(destination)) = machine.addresses(self.key)?.destination {
-                self.engine.check_not_loopback(destination.ip())?;
+            if let Some(Address::Ip(destination)) = machine.addresses(self.key)?.destination
+                && self.engine.subnet().is_none()
+            {
+                self.engine.admit(|limits| limits.destination(destination.ip()))?;
             }
             machine.resolve_route(world, self.key, timeout)
         })
@@ -248,6 +257,7 @@ impl<P: Platform> Id<P> {
     pub fn destroy(&self) -> Result<()> {
         if !self.engine.platform().is_inherited() {
             self.close()?;
+            self.engine.ended(self, Ok(true))?;
             self.await_acknowledgements("destruction", None);
         }
         Ok(())

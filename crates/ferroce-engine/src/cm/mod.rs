@@ -196,13 +196,6 @@ impl<P: Platform> Manager<P> {
         state.machine.survey().into_iter().map(|status| (status, qp_number(status.id))).collect()
     }
 
-    /// How many ids there are, not counting requests that the program has not read.
-    pub fn count_ids(&self) -> usize {
-        let state = lock(&self.0);
-        let is_unread = |entry: &&Entry<P>| entry.id.token() == 0;
-        state.entries.len() - state.entries.values().filter(is_unread).count()
-    }
-
     /// Does the work of one of the program's calls.
     fn call<T>(
         &self,

@@ -1,20 +1,21 @@
-//! Ways to watch an engine and to break it on purpose: capture, faults and strict checks.
+//! Ways to watch an engine and to break it on purpose: capture, faults and checks.
 //!
-//! All are off by default. A queue pair that is made while any is on gets a probe.
+//! All are off by default. A queue pair that is made while capture or faults are on gets a probe.
 
+mod checks;
 mod delay_line;
 mod faults;
 mod injection;
 mod status;
-mod strict;
 
-use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use ferroce_types::Mtu;
 use ferroce_wire::Header;
 
+use self::checks::Checking;
+pub(crate) use self::checks::Polled;
 pub(crate) use self::delay_line::DelayLine;
 pub use self::faults::Faults;
 use self::faults::Impairment;
@@ -32,8 +33,7 @@ pub trait Recorder: Send + Sync {
 
 pub(crate) struct Instruments<P: Platform> {
     recorder: OnceLock<Box<dyn Recorder>>,
-    /// Where strict findings go.
-    reporter: OnceLock<fn(fmt::Arguments<'_>)>,
+    checking: OnceLock<Checking<P>>,
     faults_allowed: AtomicBool,
     impairment: Mutex<Impairment<P>>,
     outages: Mutex<Outages>,
@@ -43,7 +43,7 @@ impl<P: Platform> Default for Instruments<P> {
     fn default() -> Self {
         Self {
             recorder: OnceLock::new(),
-            reporter: OnceLock::new(),
+            checking: OnceLock::new(),
             faults_allowed: false.into(),
             impairment: Mutex::default(),
             outages: Mutex::default(),
@@ -70,7 +70,7 @@ impl<P: Platform> Engine<P> {
     }
 
     pub(crate) fn is_instrumented(&self) -> bool {
-        self.recorder().is_some() || self.is_strict() || self.allows_faults()
+        self.recorder().is_some() || self.allows_faults()
     }
 
     #[inline]

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use ferroce_check::Object;
 use ferroce_transport::Setup;
 use ferroce_types::{QpAttributes, QpCapacity, QpMask, QpType, Result, ensure, error, limits};
 
 use super::QueuePair;
 use super::probe::Probe;
 use super::session::{Session, State};
-use crate::completion_queue::round_up;
 use crate::lifetime::{Lifetime, Retained};
 use crate::{
-    BriefLock, CompletionQueue, Context, Platform, Poller, ProtectionDomain, SharedQueue,
+    BriefLock, CompletionQueue, Context, Engine, Platform, Poller, ProtectionDomain, SharedQueue,
     XrcDomain, write,
 };
 
@@ -54,7 +54,8 @@ impl<P: Platform> Context<P> {
         let receive_completions =
             needed(receives, setup.receive_completions, "receive completion queue")?;
         let shared_queue = setup.shared_queue.filter(|_| receives);
-        let capacity = granted(setup.capacity, sends, receives && shared_queue.is_none())?;
+        let capacity =
+            granted(self.engine(), setup.capacity, sends, receives && shared_queue.is_none())?;
 
         let mut parents: Vec<Retained<'_>> = Vec::with_capacity(4);
         let here = |context: &Arc<Self>, what| {
@@ -83,7 +84,11 @@ impl<P: Platform> Context<P> {
             number,
             qp_type,
             domain: domain.map_or(0, |domain| domain.handle()),
-            capacity,
+            // A hostile device may make two requests of one.
+            capacity: QpCapacity {
+                send_requests: capacity.send_requests << u8::from(engine.is_hostile()),
+                ..capacity
+            },
             signal_all: setup.signal_all,
             shares_receives: shared_queue.is_some() || xrc_domain.is_some(),
             predicts: engine.platform().predicts(),
@@ -92,6 +97,7 @@ impl<P: Platform> Context<P> {
             engine: Arc::clone(engine),
             number,
             qp_type,
+            is_checked: engine.is_checked(),
             opens: 1.into(),
             state: BriefLock::new(State {
                 transport,
@@ -113,6 +119,7 @@ impl<P: Platform> Context<P> {
             source: Arc::default(),
             lifetime: Lifetime::default(),
         });
+        qp.introduce(setup.signal_all);
         write(&engine.queue_pairs).insert(number, Arc::clone(&qp));
         // A datagram queue pair's peers may be anywhere, and may speak first.
         if qp_type == QpType::Ud
@@ -137,9 +144,9 @@ impl<P: Platform> QueuePair<P> {
             return Ok(());
         }
         let attached = |_| error!(EBUSY, "the queue pair is still attached to a multicast group");
-        if self.lifetime.end(WHAT).map_err(attached)? {
+        if self.engine.ended(self, self.lifetime.end(WHAT).map_err(attached))? {
             self.stop();
-            self.context.settle_events(&self.source, WHAT);
+            self.context.settle_events(Object::of(self), &self.source, WHAT);
         }
         Ok(())
     }
@@ -160,6 +167,8 @@ impl<P: Platform> QueuePair<P> {
     }
 
     fn stop(&self) {
+        self.release_before_stop();
+        self.engine.check(|checker| checker.work.remove_queue_pair(self.number));
         self.opens.store(0, Ordering::Release);
         let mut session = self.session();
         session.transmit();
@@ -194,13 +203,19 @@ fn needed<T>(needed: bool, given: Option<T>, what: &str) -> Result<Option<T>> {
 }
 
 /// The sizes that a queue pair gets for those that it asks for.
-fn granted(mut wanted: QpCapacity, sends: bool, receives: bool) -> Result<QpCapacity> {
+fn granted<P: Platform>(
+    engine: &Engine<P>,
+    mut wanted: QpCapacity,
+    sends: bool,
+    receives: bool,
+) -> Result<QpCapacity> {
     if !sends {
         return Ok(QpCapacity::default());
     }
     if !receives {
         (wanted.receive_requests, wanted.receive_sges) = (0, 0);
     }
+    engine.admit(|limits| limits.queue_pair(wanted))?;
     for (name, value, most) in [
         ("max_send_wr", wanted.send_requests, limits::WORK_REQUESTS),
         ("max_recv_wr", wanted.receive_requests, limits::WORK_REQUESTS),
@@ -210,13 +225,17 @@ fn granted(mut wanted: QpCapacity, sends: bool, receives: bool) -> Result<QpCapa
     ] {
         ensure!(value <= most, EINVAL, "{name} is {value}, and the most is {most}");
     }
+    if engine.is_hostile() {
+        return Ok(wanted);
+    }
     // On adapters the gather list and the inline data share their room, at 16 bytes an entry.
-    let send_sges = wanted.send_sges.max(wanted.inline_bytes / 16).clamp(1, limits::SGES);
+    let adapter = engine.adapter();
+    let send_sges = wanted.send_sges.max(wanted.inline_bytes / 16).clamp(1, adapter.sges.max(1));
     Ok(QpCapacity {
-        send_requests: round_up(wanted.send_requests, limits::WORK_REQUESTS),
-        receive_requests: round_up(wanted.receive_requests, limits::WORK_REQUESTS),
+        send_requests: engine.grant(wanted.send_requests, adapter.work_requests),
+        receive_requests: engine.grant(wanted.receive_requests, adapter.work_requests),
         send_sges,
         receive_sges: wanted.receive_sges.max(receives.into()),
-        inline_bytes: wanted.inline_bytes.max(16 * send_sges),
+        inline_bytes: wanted.inline_bytes.max(16 * send_sges).min(adapter.inline_bytes),
     })
 }

@@ -1,5 +1,6 @@
 //! Queue pairs: the transport's state machine under a lock, joined to its link and its queues.
 
+mod checked;
 mod creation;
 mod migration;
 mod modification;
@@ -29,6 +30,7 @@ pub struct QueuePair<P: Platform> {
     engine: Arc<Engine<P>>,
     number: u32,
     qp_type: QpType,
+    is_checked: bool,
     /// How many times it is open. Only an XRC target can be opened more than once.
     opens: AtomicU32,
     state: BriefLock<State<P>>,
@@ -58,6 +60,9 @@ impl<P: Platform> SendBatch<'_, P> {
     #[inline(always)]
     pub fn post_predicted(&mut self, request: &SendRequest<'_, P>) -> bool {
         let qp = self.0.surroundings.qp;
+        if qp.is_checked {
+            return false;
+        }
         let State { transport, link: Some(link), followed, probe: None, .. } = &mut *self.0.state
         else {
             return false;
@@ -77,13 +82,18 @@ impl<P: Platform> SendBatch<'_, P> {
     /// Queues a request.
     #[inline(never)]
     pub fn queue(&mut self, request: &SendRequest<'_, P>) -> Result<()> {
+        if self.0.surroundings.qp.is_checked {
+            return self.0.post_send_checked(request);
+        }
         let Session { state, surroundings, .. } = &mut self.0;
         state.transport.post_send(surroundings, request)
     }
 
     /// How many more requests the send queue takes.
     pub fn room(&self) -> u32 {
-        self.0.state.transport.send_room()
+        let QueuePair { engine, number, .. } = self.0.surroundings.qp;
+        let known = engine.check(|checker| checker.work.send_room(*number)).flatten();
+        known.unwrap_or_else(|| self.0.state.transport.send_room())
     }
 }
 
@@ -94,6 +104,9 @@ impl<P: Platform> ReceiveBatch<'_, P> {
     /// Queues a receive.
     #[inline(always)]
     pub fn post(&mut self, id: u64, sges: &[Sge]) -> Result<()> {
+        if self.0.surroundings.qp.is_checked {
+            return self.0.post_receive_checked(id, sges);
+        }
         let Session { state, surroundings, .. } = &mut self.0;
         state.transport.post_receive(surroundings, id, sges)
     }
@@ -140,7 +153,7 @@ impl<P: Platform> QueuePair<P> {
     /// Its attributes as they are now.
     pub fn query(&self) -> Result<QpAttributes> {
         self.engine.check_process()?;
-        Ok(self.state.lock().transport.query())
+        Ok(QpAttributes { capacity: self.capacity, ..self.state.lock().transport.query() })
     }
 
     /// Its state. In a forked child that is the error state.
@@ -159,6 +172,9 @@ impl<P: Platform> QueuePair<P> {
     #[inline(always)]
     pub fn receives(&self) -> Result<ReceiveBatch<'_, P>> {
         self.engine.check_process()?;
+        if self.is_checked {
+            self.stall();
+        }
         Ok(ReceiveBatch(self.session()))
     }
 

@@ -15,6 +15,9 @@ impl<P: Platform> QueuePair<P> {
     pub fn modify(&self, new: &QpAttributes, mask: QpMask) -> Result<()> {
         self.context.check_usable()?;
         ensure!(self.is_open(), EINVAL, "the queue pair was destroyed");
+        if self.is_checked {
+            self.admit_attributes(new, mask)?;
+        }
         let (to, peer) = {
             let transport = &self.state.lock().transport;
             (transport.check_modify(new, mask)?, transport.destination_qp())
@@ -55,6 +58,7 @@ impl<P: Platform> QueuePair<P> {
             let queues = self.send_completions.iter().chain(&self.receive_completions);
             queues.for_each(|queue| queue.discard(self.number));
         }
+        self.engine.check(|checker| checker.modify(self.number, new, mask));
         tracing::debug!("QP {:#x} is in {to}", self.number);
         Ok(())
     }

@@ -1,10 +1,8 @@
-//! A queue pair's way to and from its link while packets are recorded, impaired or checked.
+//! A queue pair's way to and from its link while packets are recorded or impaired.
 
-use std::collections::VecDeque;
-
-use ferroce_transport::{Discard, Fault, Gather, Memory, Outlet, Payload, Unfinished};
-use ferroce_types::{Instant, Mtu, QpType};
-use ferroce_wire::{Acknowledgement, Header, Psn, packet};
+use ferroce_transport::{Discard, Fault, Gather, Memory, Outlet, Payload};
+use ferroce_types::{Instant, Mtu};
+use ferroce_wire::{Header, packet};
 
 use super::QueuePair;
 use super::session::{Session, State};
@@ -24,10 +22,6 @@ pub(super) struct Probe {
     held: DelayLine<(Header, Mtu)>,
     /// When the engine has been asked to call back for `held`.
     wake: Option<Instant>,
-    /// The unanswered requests, each with the digest that its data had when it was posted.
-    watched: VecDeque<(Unfinished, Option<u64>)>,
-    watched_until: u64,
-    has_reported: bool,
 }
 
 impl Probe {
@@ -59,8 +53,8 @@ impl Probe {
     /// Lets all that is held go, since the queue pair has stopped.
     pub(super) fn stop<M: Memory>(&mut self, link: Option<&mut impl Link<M>>, number: u32) {
         link.map(|link| self.release(link, number, Instant(u64::MAX)));
-        let Self { dice, faults, has_reported, .. } = *self;
-        *self = Self { dice, faults, has_reported, ..Self::default() };
+        let Self { dice, faults, .. } = *self;
+        *self = Self { dice, faults, ..Self::default() };
     }
 }
 
@@ -149,18 +143,11 @@ impl<P: Platform> Session<'_, P> {
     #[cold]
     #[inline(never)]
     pub(super) fn transmit_probed(&mut self) {
-        let QueuePair { engine, number, qp_type, context, .. } = self.surroundings.qp;
+        let QueuePair { engine, number, context, .. } = self.surroundings.qp;
         let State { transport, link, destination, probe: Some(probe), .. } = &mut *self.state
         else {
             return;
         };
-        if engine.is_strict() && matches!(qp_type, QpType::Rc | QpType::XrcSend) {
-            while let Some(request) = transport.unfinished_after(probe.watched_until) {
-                probe.watched_until = request.end;
-                let digest = transport.digest(&mut self.surroundings, request);
-                probe.watched.push_back((request, digest));
-            }
-        }
         let recording = engine.recorder().zip(destination.map(|it| it.flow));
         let peer = transport.destination_qp();
         let mut transmit = |sink: &mut dyn Sink<P::Memory>| {
@@ -226,35 +213,7 @@ impl<P: Platform> Session<'_, P> {
                 recorder.record(flow, arrival.header, arrival.burst_mtu, &bytes);
             }
         }
-        self.check_send_buffers(arrival.header);
         Ok(())
-    }
-
-    /// Checks the data of the requests that the program may reuse once `header` is handled.
-    fn check_send_buffers(&mut self, header: &Header) {
-        let State { transport, probe: Some(probe), .. } = &mut *self.state else { return };
-        let last = match header.acknowledgement {
-            // The peer's program may be answering anything that has been sent.
-            _ if !header.operation.is_response() => Psn::new(transport.query().send_psn).previous(),
-            Acknowledgement::Ack(_) => header.psn,
-            _ => header.psn.previous(),
-        };
-        let is_over = |(request, _): &mut (Unfinished, _)| {
-            Psn::new(request.end as u32).previous().since(last) <= 0
-        };
-        while let Some((request, before)) = probe.watched.pop_front_if(is_over) {
-            let digests = before.zip(transport.digest(&mut self.surroundings, request));
-            if digests.is_some_and(|(before, now)| before != now)
-                && !std::mem::replace(&mut probe.has_reported, true)
-            {
-                let QueuePair { engine, number, .. } = self.surroundings.qp;
-                engine.report(format_args!(
-                    "changed buffer: the data of send request {:#x} on QP {number:#x} changed \
-                     before the peer had it: wait for the completion, or send inline",
-                    request.id
-                ));
-            }
-        }
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::{PoisonError, RwLock};
 
 use ferroce_types::{Errno, Error, Result};
 
+use super::check::sweep;
 use super::settings::{self, Parsed};
 
 /// The functions that can be made to fail. Their `_ex` and `_iova` forms count as them.
@@ -72,9 +73,11 @@ impl FromStr for Failure {
 /// Plans what `FERROCE_FAIL` lists, once. A bad value is left for the engine's start to refuse.
 pub fn plan_from_env() {
     static DONE: AtomicBool = AtomicBool::new(false);
-    if !DONE.swap(true, Relaxed)
-        && let Ok(Some(failures)) = settings::read(settings::FAIL, settings::failures)
-    {
+    if DONE.swap(true, Relaxed) {
+        return;
+    }
+    ANY_PLANNED.fetch_or(sweep::is_on(), Relaxed);
+    if let Ok(Some(failures)) = settings::read(settings::FAIL, settings::failures) {
         failures.into_iter().for_each(Failure::plan);
     }
 }
@@ -95,7 +98,8 @@ pub fn check(function: &str) -> Result<()> {
 #[cold]
 pub fn count(function: &str) -> Result<()> {
     let function = function.trim_end_matches("_ex").trim_end_matches("_iova2");
-    let mut outcome = Ok(());
+    let swept = sweep::is_on().then(|| FUNCTIONS.split(' ').find(|known| *known == function));
+    let mut outcome = swept.flatten().map_or(Ok(()), sweep::count);
     for (failure, calls) in PLANNED.read().unwrap_or_else(PoisonError::into_inner).iter() {
         if failure.function == function && calls.fetch_add(1, Relaxed) + 1 == failure.call {
             let cause = format!("call {} of {function} was made to fail", failure.call);

@@ -1,6 +1,7 @@
-//! Capture, faults, strict checks and status on Linux: their settings, files and sockets.
+//! Capture, faults, checks and status on Linux: their settings, files and sockets.
 
 pub mod capture;
+pub mod check;
 pub(crate) mod console;
 pub mod counters;
 pub mod failures;
@@ -9,7 +10,6 @@ pub mod report;
 pub(crate) mod resources;
 pub mod settings;
 
-use std::fmt;
 use std::sync::Arc;
 
 use ferroce_engine::{Engine, Platform};
@@ -38,21 +38,15 @@ impl Prepared {
         self.capture.as_ref().map_or(0, Capture::identity)
     }
 
-    pub(crate) fn install(self, engine: &Arc<Engine<impl Platform>>) {
+    pub(crate) fn install(self, engine: &Arc<Engine<impl Platform<Memory = crate::Region>>>) {
         if let Some(capture) = self.capture {
             engine.record_with(Box::new(capture));
         }
         if let Some(faults) = self.settings.faults {
             engine.set_faults(faults);
         }
-        if self.settings.strict {
-            engine.be_strict(print_finding);
+        if let Some(checks) = self.settings.checks {
+            checks.install(engine);
         }
     }
-}
-
-/// Writes one line with one system call, as the log does.
-fn print_finding(finding: fmt::Arguments<'_>) {
-    let line = format!("ferroce[{}] strict: {finding}\n", std::process::id());
-    let _ = rustix::io::write(std::io::stderr(), line.as_bytes());
 }

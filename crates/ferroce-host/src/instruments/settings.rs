@@ -6,12 +6,23 @@ use std::time::Duration;
 use ferroce_engine::Faults;
 use ferroce_types::{Result, error};
 
+use super::check::Checks;
 use super::failures::Failure;
 
 /// The file that packets are appended to.
 pub const CAPTURE: &str = "FERROCE_CAPTURE";
-/// A [`switch`] for the strict checks.
+/// A [`switch`] for the checks.
 pub const STRICT: &str = "FERROCE_STRICT";
+/// The [`adapter`](super::check::adapter) that a checked program is held to.
+pub const ADAPTER: &str = "FERROCE_ADAPTER";
+/// A [`switch`] that keeps a checked program's device from being hostile.
+pub const GENTLE: &str = "FERROCE_GENTLE";
+/// The [`size`](super::check::size) that stands in for a checked program's `ulimit -l`.
+pub const LOCKED_MEMORY: &str = "FERROCE_LOCKED_MEMORY";
+/// Set by the command: where findings go.
+pub const CHECK_FOLDER: &str = "FERROCE_CHECK_FOLDER";
+/// Set by the command: a [sweep](super::check::sweep)'s order.
+pub const SWEEP: &str = "FERROCE_CHECK_SWEEP";
 /// A [`switch`] that allows injection, as any other fault's variable does.
 pub const ALLOW_FAULTS: &str = "FERROCE_ALLOW_FAULTS";
 /// The [`share`] of packets that is lost.
@@ -22,7 +33,7 @@ pub const REORDER: &str = "FERROCE_REORDER";
 pub const DUPLICATE: &str = "FERROCE_DUPLICATE";
 /// The [`delay`] of every packet.
 pub const DELAY: &str = "FERROCE_DELAY";
-/// The [`seed`] of the packets' faults.
+/// The [`seed`] of the packets' faults, and of the hostile device.
 pub const SEED: &str = "FERROCE_SEED";
 /// The calls that fail: see [`failures`].
 pub const FAIL: &str = "FERROCE_FAIL";
@@ -37,8 +48,8 @@ pub type Parsed<T> = std::result::Result<T, String>;
 pub struct Settings {
     /// Where packets are recorded.
     pub capture: Option<PathBuf>,
-    /// Whether the strict checks are on.
-    pub strict: bool,
+    /// The checks, if they are on.
+    pub checks: Option<Checks>,
     /// The packets' faults, if any fault is allowed.
     pub faults: Option<Faults>,
 }
@@ -60,7 +71,7 @@ impl Settings {
         };
         Ok(Self {
             capture: std::env::var_os(CAPTURE).filter(|path| !path.is_empty()).map(PathBuf::from),
-            strict: read(STRICT, switch)? == Some(true),
+            checks: (read(STRICT, switch)? == Some(true)).then(Checks::from_env).transpose()?,
             faults: allowed.then_some(faults),
         })
     }

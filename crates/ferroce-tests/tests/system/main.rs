@@ -1,6 +1,7 @@
 //! Tests of the whole product. They are one binary so that it links, and the guest boots, once.
 
 mod applications;
+mod check;
 mod command;
 mod congestion;
 mod connection_manager;

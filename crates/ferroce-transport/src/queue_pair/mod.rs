@@ -19,7 +19,7 @@ use ferroce_types::{
 use ferroce_wire::{Header, Operation, Psn, Service};
 
 pub use self::datagram::Datagram;
-pub use self::inspection::{Traffic, Unfinished};
+pub use self::inspection::Traffic;
 pub use self::prediction::Message;
 use self::requester::Requester;
 use self::responder::Responder;

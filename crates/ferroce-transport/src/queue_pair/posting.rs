@@ -15,11 +15,7 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         environment: &mut impl Environment<Memory = M, Address = A>,
         request: &SendRequest<'_, A>,
     ) -> Result<()> {
-        let state = self.state();
-        let ready = !matches!(state, QpState::Reset | QpState::Init | QpState::ReadyToReceive);
-        ensure!(ready, EINVAL, "the queue pair is in {state}, and sending needs RTS");
-        self.check_operation(request)?;
-        let length = self.check_data(request)?;
+        let (state, length) = (self.state(), self.check_send(request)?);
         let most = self.setup.capacity.send_requests;
         ensure!(
             self.requester.slots_used < most,
@@ -32,6 +28,16 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
             self.flush_sends(environment);
         }
         Ok(())
+    }
+
+    /// Whether a send request would be taken if there is room. Returns the length of its message.
+    #[inline(always)]
+    pub fn check_send(&self, request: &SendRequest<'_, A>) -> Result<u32> {
+        let state = self.state();
+        let ready = !matches!(state, QpState::Reset | QpState::Init | QpState::ReadyToReceive);
+        ensure!(ready, EINVAL, "the queue pair is in {state}, and sending needs RTS");
+        self.check_operation(request)?;
+        self.check_data(request)
     }
 
     /// How many more requests the send queue takes.

@@ -1,9 +1,8 @@
-//! The ways to see and to break: capture, status, faults and strict checks.
+//! The ways to see and to break: capture, status and faults.
 
 mod capture;
 mod faults;
 mod status;
-mod strict;
 
 use ferroce_tests::{Host, Job, c_program};
 

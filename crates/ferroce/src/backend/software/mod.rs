@@ -73,16 +73,17 @@ impl Context {
 
     pub fn attributes(&self) -> Result<DeviceAttributes> {
         self.0.check_usable()?;
+        let adapter = self.0.device().adapter();
         Ok(DeviceAttributes {
             vendor_id: limits::VENDOR_ID,
             ports: limits::PORT,
             max_region_bytes: u64::MAX,
             max_queue_pairs: limits::QUEUE_PAIRS,
-            max_work_requests: limits::WORK_REQUESTS,
-            max_sges: limits::SGES,
-            max_completions: limits::COMPLETIONS,
-            max_responder_resources: limits::READ_DEPTH,
-            max_initiator_depth: limits::READ_DEPTH,
+            max_work_requests: adapter.work_requests,
+            max_sges: adapter.sges,
+            max_completions: adapter.completions,
+            max_responder_resources: adapter.read_depth,
+            max_initiator_depth: adapter.read_depth,
             has_atomics: true,
         })
     }
@@ -90,8 +91,9 @@ impl Context {
     pub fn port(&self, _only: u8) -> Result<PortAttributes> {
         self.0.check_usable()?;
         let port = self.0.device().port();
-        let kind = match port.link_layer {
+        let kind = |roce_v1| match port.link_layer {
             LinkLayer::InfiniBand => GidKind::InfiniBand,
+            LinkLayer::Ethernet if roce_v1 => GidKind::RoceV1,
             LinkLayer::Ethernet => GidKind::RoceV2,
         };
         Ok(PortAttributes {
@@ -103,7 +105,7 @@ impl Context {
             gids: port
                 .gids
                 .iter()
-                .map(|it| GidEntry { index: it.index, gid: it.gid, kind })
+                .map(|it| GidEntry { index: it.index, gid: it.gid, kind: kind(it.roce_v1) })
                 .collect(),
         })
     }

@@ -18,13 +18,24 @@ use crate::backend::{Data, Work};
 
 owner! {
     Domain(engine::ProtectionDomain<Host>);
-    Region(engine::MemoryRegion<Host>);
     Window(engine::MemoryWindow<Host>);
     AddressHandle(engine::AddressHandle<Host>);
     Channel(engine::CompletionChannel<Host>);
     CompletionQueue(engine::CompletionQueue<Host>);
     SharedQueue(engine::SharedQueue<Host>);
     QueuePair(engine::QueuePair<Host>);
+}
+
+pub struct Region(Arc<engine::MemoryRegion<Host>>);
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.0.is_registered()
+            && let Err(error) = self.0.destroy()
+        {
+            tracing::warn!("{error}");
+        }
+    }
 }
 
 impl Context {

@@ -1,0 +1,28 @@
+//! Correct programs pass on the hostile device, and draw nothing worse than a note.
+
+use ferroce_tests::Host;
+
+use super::check;
+
+fn converse(server: &Host, client: &Host, serving: &str, connecting: &str) {
+    let flags = "--locked-memory unlimited";
+    let listener = check(server, flags, &format!("stdbuf -oL {serving}")).serve();
+    let output = check(client, flags, &format!("{connecting} {}", server.ipv4())).succeeds();
+    assert!(output.stderr.contains(" in 1 process"), "{output}");
+    listener.succeeds();
+}
+
+#[test]
+fn debians_programs_draw_no_finding() {
+    let (one, two) = Host::pair(1500);
+    for client in [&one, &two] {
+        for (serving, connecting) in [
+            ("rping -V -C 100 -S 5000 -s", "rping -V -C 100 -S 5000 -c -a"),
+            ("ucmatose -c 4", "ucmatose -c 4 -s"),
+            ("rdma_server", "rdma_client -s"),
+            ("ibv_rc_pingpong -g 3 -n 100 -e", "ibv_rc_pingpong -g 3 -n 100 -e"),
+        ] {
+            converse(&one, client, serving, connecting);
+        }
+    }
+}
