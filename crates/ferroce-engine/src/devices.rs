@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use ferroce_cm::Addresses;
 use ferroce_types::cm::Address;
-use ferroce_types::{AsyncEventKind, Interface, InterfaceRole, QpType, Result, Route};
+use ferroce_types::{AsyncEventKind, Interface, InterfaceRole, QpType, Result, Route, ensure};
 use rustc_hash::FxHashMap;
 
 use crate::{Device, Engine, Flow, Offer, Platform, lock, read, write};
@@ -103,6 +103,9 @@ impl<P: Platform> Engine<P> {
         destination: IpAddr,
         interface: u32,
     ) -> Result<(Route, u32)> {
+        // The kernel keeps its routes to loopback while that is down.
+        let is_cut = destination.is_loopback() && self.find_device(Device::is_loopback).is_none();
+        ensure!(!is_cut, ENETUNREACH, "the loopback interface is down");
         let through = |exit| Ok((self.platform().route(source, destination, exit)?, exit));
         let routed = !destination.is_multicast() && !is_scoped(destination);
         let Some(device) = self.device_on(interface).filter(|_| routed) else {

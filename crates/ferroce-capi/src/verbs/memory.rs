@@ -1,6 +1,6 @@
 //! Memory regions and windows.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::{io, ptr};
@@ -11,6 +11,7 @@ use ferroce_host::{Host, Region};
 use ferroce_types::{Access, Error, Result, Sge, bail, ensure, error};
 
 use super::device_memory::Allocation;
+use super::dma_handle::Dmah;
 use super::domain::Pd;
 use super::object::{Object, array};
 use crate::abi::{ibv_mr, ibv_mw};
@@ -27,6 +28,7 @@ pub struct Registered {
     region: RefCell<Arc<MemoryRegion<Host>>>,
     watch: RefCell<Option<Watch>>,
     device_memory: Option<Arc<Allocation>>,
+    dma_handle: OnceCell<Arc<()>>,
     is_null: bool,
 }
 
@@ -83,7 +85,13 @@ pub unsafe fn publish(
     let public = describe(pd, &region, shown, range.length);
     Ok(Mr::publish(
         public,
-        Registered { region: region.into(), watch, device_memory, is_null: false },
+        Registered {
+            region: region.into(),
+            watch,
+            device_memory,
+            dma_handle: OnceCell::new(),
+            is_null: false,
+        },
     ))
 }
 
@@ -96,6 +104,7 @@ pub extern "C" fn ibv_alloc_null_mr(pd: Option<&Pd>) -> *mut Mr {
             region: region.into(),
             watch: None.into(),
             device_memory: None,
+            dma_handle: OnceCell::new(),
             is_null: true,
         };
         Ok(Mr::publish(public, registered))
@@ -139,7 +148,7 @@ unsafe extern "C" fn ibv_reg_mr_iova(
     unsafe { ibv_reg_mr_iova2(pd, start, length, address, flags) }
 }
 
-/// The start of the struct that release 60 added.
+/// Release 60 added it. Later fields are there only if the mask has their bits.
 #[repr(C)]
 struct ibv_mr_init_attr {
     length: usize,
@@ -147,23 +156,43 @@ struct ibv_mr_init_attr {
     comp_mask: u64,
     iova: u64,
     addr: *mut c_void,
+    fd: c_int,
+    fd_offset: u64,
+    dmah: *const Dmah,
+    buf: *const Buffer,
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_reg_mr_ex(pd: Option<&Pd>, attr: Option<&ibv_mr_init_attr>) -> *mut Mr {
+unsafe extern "C" fn ibv_reg_mr_ex(pd: Option<&Pd>, attr: *const ibv_mr_init_attr) -> *mut Mr {
     const IOVA: u64 = 1;
     const ADDR: u64 = 1 << 1;
+    const DMAH: u64 = 1 << 4;
     const BUF: u64 = 1 << 5;
-    call::pointer(|| {
-        let attr = attr.required("mr_init_attr")?;
-        let mask = attr.comp_mask;
-        ensure!(mask & !(IOVA | ADDR | BUF) == 0, EOPNOTSUPP, "only plain memory is supported");
+    // SAFETY: the program passes the fields that it names, and lends the memory.
+    call::pointer(|| unsafe {
+        ensure!(!attr.is_null(), EINVAL, "mr_init_attr is null");
+        let (mask, flags) = ((*attr).comp_mask, (*attr).access);
+        ensure!(
+            mask & !(IOVA | ADDR | DMAH | BUF) == 0,
+            EOPNOTSUPP,
+            "only plain memory is supported"
+        );
         ensure!(mask & ADDR != 0, EINVAL, "comp_mask lacks ADDR");
-        let address = if mask & IOVA != 0 { attr.iova } else { attr.addr as u64 };
-        // SAFETY: the program lends the memory.
-        unsafe {
-            publish(pd, Range { start: attr.addr, length: attr.length, address }, attr.access, None)
+        let address = if mask & IOVA != 0 { (*attr).iova } else { (*attr).addr as u64 };
+        let range = Range { start: (*attr).addr, length: (*attr).length, address };
+        if mask & BUF != 0 {
+            (*attr).buf.as_ref().required("buf")?.check(pd, &range)?;
         }
+        if mask & DMAH == 0 {
+            return publish(pd, range, flags, None);
+        }
+        let handle = (*attr).dmah.as_ref().required("dmah")?;
+        ensure!(
+            !access(flags)?.contains(Access::ON_DEMAND),
+            EOPNOTSUPP,
+            "a DMA handle needs pinned memory"
+        );
+        publish(pd, range, flags, None).inspect(|&mr| _ = (&*mr).dma_handle.set(Arc::clone(handle)))
     })
 }
 
@@ -265,6 +294,21 @@ pub unsafe extern "C" fn ibv_advise_mr(
 struct Buffer {
     start: *mut c_void,
     size: usize,
+    pd: *const Pd,
+}
+
+impl Buffer {
+    fn check(&self, pd: Option<&Pd>, range: &Range) -> Result<()> {
+        ensure!(ptr::eq(pd.required("pd")?, self.pd), EINVAL, "the buffer is another domain's");
+        let room = self.size.checked_sub(range.start.addr().wrapping_sub(self.start.addr()));
+        ensure!(room >= Some(range.length), EINVAL, "the range is outside the buffer");
+        Ok(())
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_export_buf_dmabuf_fd() -> c_int {
+    call::status(|| bail!(ENODATA, "the buffer is ordinary memory"))
 }
 
 #[unsafe(no_mangle)]
@@ -274,7 +318,7 @@ extern "C" fn ibv_alloc_buf(
     buffer: Option<&mut *mut Buffer>,
 ) -> *mut c_void {
     call::pointer(|| {
-        let (_, buffer) = (pd.required("pd")?, buffer.required("buf")?);
+        let (pd, buffer) = (pd.required("pd")?, buffer.required("buf")?);
         let (rights, kind) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: the kernel picks an unused place.
@@ -285,7 +329,7 @@ extern "C" fn ibv_alloc_buf(
                 io::Error::last_os_error(),
             ));
         }
-        *buffer = Box::into_raw(Box::new(Buffer { start, size }));
+        *buffer = Box::into_raw(Box::new(Buffer { start, size, pd }));
         Ok(start)
     })
 }
@@ -307,11 +351,10 @@ unsafe extern "C" fn ibv_reg_buf_mr(
     flags: u32,
 ) -> *mut Mr {
     call::pointer(|| {
-        let buffer = buffer.required("buf")?;
-        let room = buffer.size.checked_sub(start.addr().wrapping_sub(buffer.start.addr()));
-        ensure!(room >= Some(length), EINVAL, "the range is outside the buffer");
+        let range = Range { start, length, address: start as u64 };
+        buffer.required("buf")?.check(pd, &range)?;
         // SAFETY: the program lends the memory.
-        unsafe { publish(pd, Range { start, length, address: start as u64 }, flags, None) }
+        unsafe { publish(pd, range, flags, None) }
     })
 }
 

@@ -5,6 +5,7 @@ mod completion_queue;
 mod context;
 mod device;
 mod device_memory;
+mod dma_handle;
 mod domain;
 mod events;
 mod extended_polling;

@@ -9,7 +9,7 @@ use crate::call::{self, unsupported};
 
 const IMPORT: &str = "objects cannot be shared between contexts";
 const ECE: &str = "the device has no vendor options to negotiate";
-const DMABUF: &str = "dma-buf and DMA handles are not supported";
+const DMABUF: &str = "dma-buf is not supported";
 const COUNTERS: &str = "completion counters are not supported";
 
 unsupported! { pointer -> *mut c_void, IMPORT:
@@ -17,9 +17,7 @@ unsupported! { pointer -> *mut c_void, IMPORT:
 }
 unsupported! { void -> (), IMPORT: ibv_unimport_dm ibv_unimport_mr ibv_unimport_pd }
 
-unsupported! { pointer -> *mut c_void, DMABUF: ibv_alloc_dmah }
-unsupported! { code -> c_int, DMABUF: ibv_dealloc_dmah }
-unsupported! { status -> c_int, DMABUF: ibv_dm_export_dmabuf_fd ibv_export_buf_dmabuf_fd }
+unsupported! { status -> c_int, DMABUF: ibv_dm_export_dmabuf_fd }
 
 unsupported! { pointer -> *mut c_void, COUNTERS: ibv_create_comp_cntr }
 unsupported! { code -> c_int, COUNTERS:

@@ -176,6 +176,16 @@ impl Network {
         if interfaces == state.reported {
             return Ok(None);
         }
+        let is_in_vrf = |all: &[Interface]| all.iter().any(|it| it.vrf != 0 && it.is_numbered());
+        if is_in_vrf(&interfaces)
+            && !is_in_vrf(&state.reported)
+            && self.namespace.enter(settings::hears_vrfs) == Ok(false)
+        {
+            tracing::warn!(
+                "addresses in a VRF hear other hosts only under `ip vrf exec`, or with \
+                 net.ipv4.udp_l3mdev_accept and tcp_l3mdev_accept set"
+            );
+        }
         state.reported.clone_from(&interfaces);
         Ok(Some(interfaces))
     }

@@ -37,6 +37,15 @@ impl Settings {
     }
 }
 
+/// Whether sockets of the calling thread's namespace that are in no VRF hear all of them.
+pub fn hears_vrfs() -> bool {
+    let is_set = |protocol| std::fs::read(format!("/proc/sys/net/ipv4/{protocol}_l3mdev_accept"));
+    ["udp", "tcp"]
+        .map(is_set)
+        .iter()
+        .all(|value| value.as_ref().is_ok_and(|it| it.starts_with(b"1")))
+}
+
 fn numbers<const N: usize>(file: &Descriptor) -> Option<[u16; N]> {
     let mut text = [0; 32];
     let length = rustix::io::pread(file, &mut text, 0).ok()?;

@@ -41,7 +41,12 @@ fn ceph_stores_and_returns_objects() {
         let start = |host: &Host, script: String| {
             let job = host.rdma("sh -ec").arg(format!("cd {folder}; {script}"));
             job.env("PATH", format!("/usr/bin:{root}/usr/bin"))
-                .env("LD_LIBRARY_PATH", format!("{libraries}:{libraries}/ceph:{root}/usr/lib"))
+                .env(
+                    "LD_LIBRARY_PATH",
+                    format!(
+                        "{libraries}:{libraries}/ceph:{root}/usr/lib:{root}/lib/x86_64-linux-gnu"
+                    ),
+                )
                 .env("PYTHONPATH", format!("{root}/usr/lib/python3/dist-packages"))
                 .env("CEPH_CONF", format!("{folder}/ceph.conf"))
                 .limit_seconds(300)
