@@ -1,9 +1,13 @@
-//! Echoes through the Rust API, and through tokio's TCP. Each end is this program, started again.
+//! The Rust API's echoes, READs and WRITEs, and echoes through tokio's TCP. Each end is this
+//! program, started again.
 
+use std::collections::VecDeque;
 use std::env;
 use std::error::Error;
 use std::time::Instant;
 
+use ferroce::verbs::SendRequest;
+use ferroce::{Access, RemoteMemory, SharedMemory};
 use ferroce_tests::{Host, stage};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -14,6 +18,10 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 const VARIABLE: &str = "FERROCE_BENCH_ECHO";
 const ADDRESS: &str = "127.0.0.1:7471";
 const WARM_UP: u32 = 1000;
+/// Requests in flight, as in perftest.
+const DEPTH: u32 = 128;
+/// WRITEs in a batch.
+pub const BATCH: u32 = 32;
 
 /// The mean one-way time of 8 bytes, in µs. `transport` is `blocking`, `tokio` or `tcp`.
 pub fn latency(transport: &str, count: u32) -> f64 {
@@ -25,6 +33,11 @@ pub fn throughput(transport: &str, size: u32, count: u32) -> f64 {
     f64::from(size) * f64::from(count)
         / seconds(&format!("{transport} stream {size} {count}"))
         / 1e9
+}
+
+/// Requests a second. `operation` is `read`, or `write` in batches.
+pub fn one_sided(operation: &str, size: u32, count: u32) -> f64 {
+    f64::from(count) / seconds(&format!("memory {operation} {size} {count}"))
 }
 
 fn seconds(work: &str) -> f64 {
@@ -55,6 +68,8 @@ pub fn play() -> Option<Result> {
         let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
         match (role, transport) {
             ("server", "blocking") => blocking_server(),
+            ("server", "memory") => memory_server(&work),
+            (_, "memory") => memory_client(&work, pattern == "read"),
             ("server", "tokio") => runtime()?.block_on(tokio_server()),
             ("server", _) => runtime()?.block_on(tcp_server(&work)),
             (_, "blocking") => blocking_client(&work),
@@ -114,6 +129,41 @@ fn blocking_client(work: &Work) -> Result {
             connection.send(&work.message)?;
             connection.receive()?.ok_or("the server hung up")?;
         }
+    }
+    println!("{}", start.elapsed().as_secs_f64());
+    Ok(())
+}
+
+fn memory_server(work: &Work) -> Result {
+    let connection = ferroce::Listener::bind(ADDRESS)?.accept()?;
+    let memory = SharedMemory::new(work.message.len())?;
+    memory.write(0, &work.message)?;
+    let region = connection.expose(&memory, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
+    connection.send(&region.remote().to_bytes())?;
+    Ok(connection.closed()?)
+}
+
+/// As in perftest, all requests use the same memory at each end.
+fn memory_client(work: &Work, reads: bool) -> Result {
+    let connection = ferroce::Connection::connect(ADDRESS)?;
+    let remote = RemoteMemory::from_bytes(&connection.receive()?.ok_or("the server hung up")?)?;
+    let local = connection.expose(&SharedMemory::new(work.message.len())?, Access::empty())?;
+    let (local, batch) = (local.slice(..)?, if reads { 1 } else { BATCH });
+    let request = |_| match reads {
+        true => SendRequest::read(local.clone(), remote),
+        false => SendRequest::write(&work.message[..], remote),
+    };
+    let (mut requests, mut pending, mut start) = (Vec::new(), VecDeque::new(), Instant::now());
+    for count in [WARM_UP, work.count] {
+        start = Instant::now();
+        for _ in 0..count / batch {
+            requests.extend((0..batch).map(request));
+            pending.push_back(connection.start(requests.drain(..))?);
+            if pending.len() as u32 * batch == DEPTH {
+                pending.pop_front().map(ferroce::Pending::wait).transpose()?;
+            }
+        }
+        pending.drain(..).try_for_each(|requests| requests.wait().map(drop))?;
     }
     println!("{}", start.elapsed().as_secs_f64());
     Ok(())

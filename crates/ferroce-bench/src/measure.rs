@@ -89,6 +89,11 @@ pub fn message_rate(place: Place, iterations: u32) -> f64 {
     perftest(place, &format!("ib_send_bw -F -N -s 8 -n {iterations}"))[4]
 }
 
+/// In millions of 8-byte WRITEs a second, posted in lists of `batch`.
+pub fn write_rate(place: Place, batch: u32, iterations: u32) -> f64 {
+    perftest(place, &format!("ib_write_bw -F -N -s 8 -l {batch} -Q {batch} -n {iterations}"))[4]
+}
+
 /// The numbers in the client's table.
 fn perftest(place: Place, line: &str) -> Vec<f64> {
     let printed = place.with_hosts(|server, client| {

@@ -130,6 +130,10 @@ fn from_rust() -> Vec<Row> {
     vec![
         Row::new("rust-blocking-latency", "One host: blocking Connection, 8 B echo, one way", MICROSECONDS, || echo::latency("blocking", 200_000))
             .beside("ib_send_lat", || latency(OneHost, "send", 500_000)).goal(1.1),
+        Row::new("rust-write-rate", "One host: Connection, 8 B WRITEs in batches of 32", MILLIONS_A_SECOND, || echo::one_sided("write", 8, 3_200_000) / 1e6)
+            .beside("ib_write_bw -l 32", || crate::measure::write_rate(OneHost, echo::BATCH, 3_200_000)).goal(0.9),
+        Row::new("rust-read-bandwidth", "One host: Connection, 1 MiB READs", GIGABYTES_A_SECOND, || echo::one_sided("read", LARGE, 5000) * f64::from(LARGE) / 1e9)
+            .beside("ib_read_bw", || bandwidth(OneHost, "read", LARGE, 5000)).goal(0.9),
         Row::new("rust-tokio-latency", "One host: tokio Connection, 8 B echo, one way", MICROSECONDS, || echo::latency("tokio", 100_000))
             .beside("tokio's TCP", || echo::latency("tcp", 30_000)).goal(1.0),
         Row::new("rust-tokio-throughput", "One host: tokio Connection, 64 KiB echo, pipelined", GIGABYTES_A_SECOND, || echo::throughput("tokio", MEDIUM, 30_000))
