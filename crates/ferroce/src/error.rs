@@ -108,6 +108,7 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        ferroce_host::exit::hold_back();
         let message = message.into();
         tracing::debug!("{message}");
         Self(Box::new(Details { kind, message, errno: None, rejection: None, status: None }))

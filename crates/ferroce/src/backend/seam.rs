@@ -74,6 +74,8 @@ pub struct Work<'a> {
     pub operation: SendOperation,
     pub flags: SendFlags,
     pub data: Data<'a>,
+    /// The number of the queue that an XRC request is for.
+    pub shared_queue: Option<u32>,
 }
 
 #[derive(Clone, Copy)]

@@ -64,6 +64,7 @@ impl EventChannel {
             let Some((report, request)) = digested else { continue };
             let request = request.map(|raw| Id::new(raw, key, self, id.port_space(), id.qp_type()));
             if let Some(event) = Event::new(id, report, request) {
+                ferroce_host::exit::hold_back();
                 return Ok(Some(event));
             }
         }

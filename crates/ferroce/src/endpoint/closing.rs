@@ -122,6 +122,7 @@ impl Pipe {
     /// For a connection that is over, and whose peer has not said its last word.
     #[cold]
     pub(super) fn verdict(&self) -> Result<()> {
+        ferroce_host::exit::hold_back();
         // If a send failed, that is the cause.
         self.reap(&mut self.sending.lock())?;
         self.failure.get().cloned().map_or(Ok(()), Err)?;

@@ -67,6 +67,13 @@ impl Completion {
         if let Tag::Invalidate(key) = self.raw.tag { Some(key) } else { None }
     }
 
+    /// When it succeeded, on a [queue with timestamps](super::Context::create_timestamped_queue),
+    /// in ticks of the device's clock. The software device's are the monotonic clock's nanoseconds.
+    pub fn timestamp(&self) -> Option<u64> {
+        Some(self.raw.timestamp)
+            .filter(|&ticks| ticks != 0 && self.status() == CompletionStatus::Success)
+    }
+
     /// The number of the local queue pair.
     #[inline]
     pub fn qp_number(&self) -> u32 {

@@ -34,6 +34,11 @@ impl CompletionChannel {
         CompletionQueue::new(self, capacity, token, false)
     }
 
+    /// The same, for completions that have a [timestamp](Completion::timestamp).
+    pub fn create_timestamped_queue(&self, capacity: u32, token: usize) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, capacity, token, true)
+    }
+
     /// The token of a queue that has fired, if one has. That queue is no longer armed.
     pub fn poll(&self) -> Result<Option<usize>> {
         Ok(on!(&self.0.0, |channel| channel.poll())?)
@@ -75,16 +80,22 @@ pub(super) struct Inner {
 }
 
 impl CompletionQueue {
-    pub(super) fn new(
+    fn new(
         channel: &CompletionChannel,
         capacity: u32,
         token: usize,
-        has_own_channel: bool,
+        timestamps: bool,
     ) -> Result<Self> {
-        let raw = on!(&channel.0.0, |channel, wrap| wrap(channel.create_queue(capacity, token)?));
+        let raw = on!(&channel.0.0, |channel, wrap| wrap(
+            channel.create_queue(capacity, token, timestamps)?
+        ));
         let ledger = Ledger::new(on!(&raw, |queue| queue.capacity()));
         let inner = Arc::new(Inner { raw, ledger, channel: channel.clone() });
-        Ok(Self { inner, has_own_channel })
+        Ok(Self { inner, has_own_channel: false })
+    }
+
+    pub(super) fn owning_its_channel(self) -> Self {
+        Self { has_own_channel: true, ..self }
     }
 
     /// The channel that it fires on.

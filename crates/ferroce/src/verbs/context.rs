@@ -71,7 +71,14 @@ impl Context {
 
     /// Makes a completion queue for at least `capacity` completions, with a channel of its own.
     pub fn create_completion_queue(&self, capacity: u32) -> Result<CompletionQueue> {
-        CompletionQueue::new(&self.create_completion_channel()?, capacity, 0, true)
+        let queue = self.create_completion_channel()?.create_completion_queue(capacity, 0);
+        queue.map(CompletionQueue::owning_its_channel)
+    }
+
+    /// The same, for completions that have a [timestamp](super::Completion::timestamp).
+    pub fn create_timestamped_queue(&self, capacity: u32) -> Result<CompletionQueue> {
+        let queue = self.create_completion_channel()?.create_timestamped_queue(capacity, 0);
+        queue.map(CompletionQueue::owning_its_channel)
     }
 
     /// Makes a channel, through which one descriptor serves many completion queues.

@@ -69,5 +69,5 @@ pub use remote::RemoteMemory;
 pub use request::{PostError, SendRequest};
 pub(crate) use send_queue::SendQueue;
 pub use shared_memory::SharedMemory;
-pub use shared_queue::SharedReceiveQueue;
+pub use shared_queue::{SharedReceiveQueue, XrcDomain};
 pub use window::MemoryWindow;

@@ -20,6 +20,9 @@ pub struct Pages {
 unsafe impl Send for Pages {}
 // SAFETY: as above.
 unsafe impl Sync for Pages {}
+// The owner is never used while it is here, so a panic cannot leave it half changed.
+impl std::panic::UnwindSafe for Pages {}
+impl std::panic::RefUnwindSafe for Pages {}
 
 impl Pages {
     /// Zeroed pages, of which those that are never touched cost nothing.

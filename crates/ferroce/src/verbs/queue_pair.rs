@@ -9,7 +9,7 @@ use super::ledger::{Entry, Owner, classify};
 use super::local::{Local, Owned};
 use super::{
     CompletionQueue, Gid, PostError, ProtectionDomain, QpAttributes, QpCapacity, QpState, QpType,
-    SendRequest, SharedReceiveQueue, Sink,
+    SendRequest, SharedReceiveQueue, Sink, XrcDomain,
 };
 use crate::backend::{Data, Raw, Work, on};
 use crate::error::require;
@@ -25,12 +25,13 @@ pub struct QpOptions<'a> {
     send: &'a CompletionQueue,
     receive: &'a CompletionQueue,
     shared: Option<&'a SharedReceiveQueue>,
+    xrc: Option<&'a XrcDomain>,
     capacity: QpCapacity,
     token: usize,
 }
 
 impl<'a> QpOptions<'a> {
-    /// A queue pair of this type, RC, UC or UD, all of whose requests complete on `queue`.
+    /// A queue pair of this type, all of whose requests complete on `queue`.
     pub fn new(qp_type: QpType, queue: &'a CompletionQueue) -> Self {
         let capacity = QpCapacity {
             send_requests: 16,
@@ -39,7 +40,7 @@ impl<'a> QpOptions<'a> {
             receive_sges: 1,
             inline_bytes: 0,
         };
-        Self { qp_type, send: queue, receive: queue, shared: None, capacity, token: 0 }
+        Self { qp_type, send: queue, receive: queue, shared: None, xrc: None, capacity, token: 0 }
     }
 
     setters! {
@@ -47,6 +48,8 @@ impl<'a> QpOptions<'a> {
         receive_completions(queue: &'a CompletionQueue) => receive = queue;
         /// Takes receives from `queue`, in place of a receive queue of its own.
         shared_receive_queue(queue: &'a SharedReceiveQueue) => shared = Some(queue);
+        /// The domain of an [`XrcReceive`](QpType::XrcReceive) target, which uses none of the rest.
+        xrc_domain(domain: &'a XrcDomain) => xrc = Some(domain);
         /// Outstanding send requests. The default is 16.
         send_requests(count: u32) => capacity.send_requests = count;
         /// Outstanding receives. The default is 16.
@@ -77,6 +80,7 @@ struct Inner {
     /// After `raw`, so that the buffers outlive the queue pair.
     posted: Posted,
     shared: Option<SharedReceiveQueue>,
+    _xrc: Option<XrcDomain>,
     domain: ProtectionDomain,
 }
 
@@ -113,24 +117,44 @@ impl ProtectionDomain {
     ///
     /// Hand it to an [`Id`](crate::cm::Id::attach_queue_pair), or [`modify`](QueuePair::modify) it.
     pub fn create_queue_pair(&self, options: &QpOptions<'_>) -> Result<QueuePair> {
-        let QpOptions { qp_type, send, receive, shared, capacity, token } = *options;
-        let known = matches!(qp_type, QpType::Rc | QpType::Uc | QpType::Ud);
-        require!(known, Unsupported, "queue pairs are RC, UC or UD here, not {qp_type:?}");
+        let QpOptions { qp_type, send, receive, shared, xrc, mut capacity, token } = *options;
+        let is_xrc = matches!(qp_type, QpType::XrcSend | QpType::XrcReceive);
+        let known = is_xrc || matches!(qp_type, QpType::Rc | QpType::Uc | QpType::Ud);
+        require!(known, Unsupported, "queue pairs are RC, UC, UD or XRC here, not {qp_type:?}");
+        require!(
+            xrc.is_some() == (qp_type == QpType::XrcReceive),
+            "an XRC target, and no other, has an XRC domain"
+        );
+        require!(!is_xrc || shared.is_none(), "XRC requests name their shared queue");
+        if is_xrc {
+            (capacity.receive_requests, capacity.receive_sges) = (0, 0);
+        }
         let contexts = [send.channel().context(), receive.channel().context()];
-        let mut contexts = contexts.into_iter().chain(shared.map(|it| it.domain().context()));
+        let contexts = contexts.into_iter().chain(xrc.map(XrcDomain::context));
+        let mut contexts = contexts.chain(shared.map(|it| it.domain().context()));
         require!(contexts.all(|it| it == self.context()), "a queue is of another context");
         let (send, receive) = (send.inner.clone(), receive.inner.clone());
         let (raw, capacity) = on!(self.raw(), |domain, wrap, peel| {
             let queues = (peel(&send.raw)?, peel(&receive.raw)?);
             let shared = shared.map(|shared| peel(&shared.0.raw)).transpose()?;
+            let xrc = xrc.map(|domain| peel(&domain.0.0)).transpose()?;
             let (raw, granted) =
-                domain.create_queue_pair(qp_type, queues, shared, capacity, token)?;
+                domain.create_queue_pair(qp_type, queues, (shared, xrc), capacity, token)?;
             (wrap(raw), granted)
         });
         let posted = Posted { owner: Owner::new(), send, receive, orphans: Mutex::default() };
         let groups = Mutex::default();
-        let (shared, domain) = (shared.cloned(), self.clone());
-        Ok(QueuePair(Arc::new(Inner { raw, qp_type, capacity, groups, posted, shared, domain })))
+        let (shared, _xrc, domain) = (shared.cloned(), xrc.cloned(), self.clone());
+        Ok(QueuePair(Arc::new(Inner {
+            raw,
+            qp_type,
+            capacity,
+            groups,
+            posted,
+            shared,
+            _xrc,
+            domain,
+        })))
     }
 }
 
@@ -230,7 +254,8 @@ impl QueuePair {
         if let Err(error) = self.check_send(&request) {
             return Err(PostError::new(error, request.local.into_buffer()));
         }
-        let SendRequest { id, operation, flags, local, destination, window, .. } = request;
+        let SendRequest { id, operation, flags, local, destination, window, shared_queue, .. } =
+            request;
         let (Inner { raw, posted, .. }, mut room) = (&*self.0, Default::default());
         let kept = destination.filter(|_| !matches!(local, Local::Raw(_)));
         let (mut data, memory) = local.split(&mut room);
@@ -251,7 +276,7 @@ impl QueuePair {
                     Some((window, Some(region))) => Some((peel(&window.0.raw)?, peel(region)?)),
                     _ => None,
                 };
-                let work = Work { id, operation, flags, data };
+                let work = Work { id, operation, flags, data, shared_queue };
                 // SAFETY: `check_send` has matched the request to the queue pair. The ledger keeps
                 // its memory and objects, or the maker of a raw list answers for them.
                 unsafe { queue_pair.post_send(&work, destination, binding) }
@@ -284,7 +309,8 @@ impl QueuePair {
 
     #[inline(always)]
     fn check_receive(&self, sink: &Local<'_>) -> Result<()> {
-        require!(self.0.shared.is_none(), "post receives to the shared receive queue instead");
+        let has_own = self.0.shared.is_none() && self.0.capacity.receive_requests > 0;
+        require!(has_own, "post receives to the shared receive queue instead");
         sink.check(self.domain(), self.0.capacity.receive_sges, 0)
     }
 

@@ -24,6 +24,7 @@ pub struct SendRequest<'a> {
     pub(crate) local: Local<'a>,
     pub(super) destination: Option<&'a Destination>,
     pub(crate) window: Option<&'a MemoryWindow>,
+    pub(super) shared_queue: Option<u32>,
     /// The size of the remote memory.
     room: u64,
 }
@@ -89,7 +90,7 @@ impl<'a> SendRequest<'a> {
         Self::new(operation, sink.into().0, remote.len())
     }
 
-    /// Binds an unbound `window` to `slice`, whose region must allow [`Access::WINDOW_BIND`].
+    /// Binds `window` to `slice`, whose region must allow [`Access::WINDOW_BIND`].
     ///
     /// Also gives what the queue pair's peer needs, once the request has succeeded, to use the
     /// slice as `access` says.
@@ -124,6 +125,13 @@ impl<'a> SendRequest<'a> {
         Self { destination: Some(destination), ..self }
     }
 
+    /// Names the peer's [XRC queue](super::SharedReceiveQueue::number), as an XRC request must. A
+    /// message takes a receive there, and other operations use its protection domain.
+    #[inline]
+    pub fn to_shared_queue(self, number: u32) -> Self {
+        Self { shared_queue: Some(number), ..self }
+    }
+
     /// Gives no completion on success. Its place in the queue is freed by a later completion.
     ///
     /// The request must own nothing that a completion would hand back: its source is raw, or inline
@@ -148,13 +156,28 @@ impl<'a> SendRequest<'a> {
     #[inline]
     pub(crate) fn new(operation: SendOperation, local: Local<'a>, room: u64) -> Self {
         let flags = SendFlags::SIGNALED;
-        Self { id: 0, operation, flags, local, destination: None, window: None, room }
+        Self {
+            id: 0,
+            operation,
+            flags,
+            local,
+            destination: None,
+            window: None,
+            shared_queue: None,
+            room,
+        }
     }
 
     /// Providers read a request by its queue pair's type, so a mismatch must not reach them.
     #[inline(always)]
     pub(super) fn check(&self, qp_type: QpType) -> Result<()> {
         use SendOperation::{CompareSwap, FetchAdd, Read, Send};
+        let is_xrc = qp_type == QpType::XrcSend;
+        require!(qp_type != QpType::XrcReceive, "an XRC target sends nothing");
+        require!(
+            self.shared_queue.is_some() == is_xrc,
+            "an XRC request, and no other, calls `to_shared_queue`"
+        );
         if qp_type == QpType::Ud {
             let is_send = matches!(self.operation, Send(Tag::None | Tag::Immediate(_)));
             require!(is_send, "a datagram queue pair can only send");
@@ -169,7 +192,7 @@ impl<'a> SendRequest<'a> {
             require!(remote.address % 8 == 0, "an atomic needs an address that 8 divides");
         }
         let fetches = matches!(self.operation, Read(_) | CompareSwap { .. } | FetchAdd(..));
-        require!(!fetches || qp_type == QpType::Rc, "READs and atomics need a reliable connection");
+        require!(!fetches || qp_type != QpType::Uc, "READs and atomics need a reliable connection");
         Ok(())
     }
 }

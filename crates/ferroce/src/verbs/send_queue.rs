@@ -77,7 +77,7 @@ impl<T: Send> SendQueue<T> {
             *both = [list.first().copied().unwrap_or(trailer), trailer];
             data = Data::Listed(&both[usize::from(list.is_empty())..]);
         }
-        let work = Work { id, operation, flags, data };
+        let work = Work { id, operation, flags, data, shared_queue: None };
         let posted = self.queue_pair.raw().and_then(|raw| {
             on!(raw, |queue_pair, _wrap, peel| {
                 let to = match destination {

@@ -4,6 +4,8 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use ferroce_engine::WindowKind;
+
 use super::ProtectionDomain;
 use super::region::Registration;
 use crate::Result;
@@ -11,10 +13,9 @@ use crate::backend::{Raw, on};
 use crate::macros::debug_by;
 use crate::sync::lock;
 
-/// Gives one peer access to part of a region, cheaply and revocably (`ibv_mw`, of type 2).
+/// Gives peers access to part of a region, cheaply and revocably (`ibv_mw`).
 ///
-/// It is bound with [`SendRequest::bind`](super::SendRequest::bind), and unbound by
-/// [`invalidate`](super::SendRequest::invalidate) or by the peer. Every region that it has been
+/// It is bound with [`SendRequest::bind`](super::SendRequest::bind). Every region that it has been
 /// bound to stays registered until it is dropped.
 #[derive(Clone)]
 pub struct MemoryWindow(pub(super) Arc<Inner>);
@@ -28,9 +29,20 @@ pub(super) struct Inner {
 }
 
 impl ProtectionDomain {
-    /// Makes an unbound window.
+    /// Makes an unbound window of type 2, for the peer of the queue pair that binds it. It is
+    /// unbound by [`invalidate`](super::SendRequest::invalidate), or by that peer.
     pub fn create_window(&self) -> Result<MemoryWindow> {
-        let raw = on!(self.raw(), |domain, wrap| wrap(domain.create_window()?));
+        self.allocate_window(WindowKind::Type2)
+    }
+
+    /// Makes an unbound window of type 1, for all peers of the domain. Each binding replaces the
+    /// last, and one to an empty slice unbinds it.
+    pub fn create_type_1_window(&self) -> Result<MemoryWindow> {
+        self.allocate_window(WindowKind::Type1)
+    }
+
+    fn allocate_window(&self, kind: WindowKind) -> Result<MemoryWindow> {
+        let raw = on!(self.raw(), |domain, wrap| wrap(domain.create_window(kind)?));
         let (key, domain) = (on!(&raw, |window| window.key()), self.clone());
         let (bindings, regions) = (AtomicU8::new((key as u8).wrapping_add(1)), Mutex::default());
         Ok(MemoryWindow(Arc::new(Inner { raw, domain, key, bindings, regions })))

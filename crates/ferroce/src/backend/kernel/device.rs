@@ -2,14 +2,15 @@
 
 use std::ffi::{CStr, c_int};
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use ferroce_types::{AsyncEventKind, Errno, Error, Gid, LinkLayer, PortState, Result};
+use ferroce_abi::*;
+use ferroce_types::{AsyncEventKind, Errno, Error, LinkLayer, Mtu, PortState, Result};
 use rustix::fs::OFlags;
 
 use super::library::{Handle, Library, check};
-use super::{convert, ffi};
 use crate::verbs::{
     AsyncEvent, DeviceAttributes, GidEntry, GidKind, PortAttributes, Subject, SubjectKind,
 };
@@ -17,7 +18,7 @@ use crate::verbs::{
 const TRANSPORT_IWARP: c_int = 1;
 
 /// Keeps its devices valid.
-struct List(&'static Library, *mut *mut ffi::Device);
+struct List(&'static Library, *mut *mut ibv_device);
 
 // SAFETY: the list is never changed, and any thread may free it.
 unsafe impl Send for List {}
@@ -98,56 +99,71 @@ impl Device {
 #[derive(Clone)]
 pub struct Context {
     pub(super) library: &'static Library,
-    pub(super) handle: Arc<Handle<ffi::Context>>,
+    pub(super) handle: Arc<Handle<ibv_context>>,
     pub(super) is_iwarp: bool,
 }
 
 impl Context {
-    /// The provider's functions, and the descriptor of its events.
+    /// The provider's functions.
     #[inline]
-    pub(super) fn table(&self) -> &ffi::Context {
-        // SAFETY: the context is alive, and these fields are set once, when it is opened.
-        unsafe { &*self.handle.pointer() }
+    pub(super) fn table(&self) -> &ibv_context_ops {
+        // SAFETY: the context is alive, and its table is set once, when it is opened.
+        unsafe { &(*self.handle.pointer()).ops }
+    }
+
+    /// The provider's newer function at `offset` in `verbs_context`, or null.
+    pub(super) fn extension(&self, offset: usize) -> Slot {
+        let (context, back) = (self.handle.pointer(), offset_of!(verbs_context, context) - offset);
+        // SAFETY: the context is alive. An extended one has before it the size of the whole struct,
+        // which grows towards lower addresses.
+        unsafe {
+            let is_extended = (*context).abi_compat == usize::MAX;
+            let needed = size_of::<verbs_context>() - offset;
+            match is_extended && context.cast::<usize>().sub(1).read() >= needed {
+                true => context.byte_sub(back).cast::<Slot>().read(),
+                false => std::ptr::null(),
+            }
+        }
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         // SAFETY: it is open for as long as the context.
-        unsafe { BorrowedFd::borrow_raw(self.table().event_descriptor) }
+        unsafe { BorrowedFd::borrow_raw((*self.handle.pointer()).async_fd) }
     }
 
     pub fn attributes(&self) -> Result<DeviceAttributes> {
-        let mut found = ffi::DeviceAttributes::default();
+        let mut found = ibv_device_attr::default();
         // SAFETY: the context is alive, and `found` has the struct's size.
         let status = unsafe { (self.library.ibv_query_device)(self.handle.pointer(), &mut found) };
         check(status, "query the device")?;
         let depth = |depth: u32| depth.min(u32::from(u8::MAX) - 1) as u8;
         Ok(DeviceAttributes {
             vendor_id: found.vendor_id,
-            ports: found.ports,
-            max_region_bytes: found.region_bytes,
-            max_queue_pairs: found.queue_pairs,
-            max_work_requests: found.work_requests,
-            max_sges: found.sges,
-            max_completions: found.completions,
-            max_responder_resources: depth(found.responder_resources),
-            max_initiator_depth: depth(found.initiator_depth),
-            has_atomics: found.atomics != 0,
+            ports: found.phys_port_cnt,
+            max_region_bytes: found.max_mr_size,
+            max_queue_pairs: found.max_qp,
+            max_work_requests: found.max_qp_wr,
+            max_sges: found.max_sge,
+            max_completions: found.max_cqe,
+            max_responder_resources: depth(found.max_qp_rd_atom),
+            max_initiator_depth: depth(found.max_qp_init_rd_atom),
+            has_atomics: found.atomic_cap != 0,
         })
     }
 
     pub fn port(&self, port: u8) -> Result<PortAttributes> {
-        let (context, mut found) = (self.handle.pointer(), ffi::PortAttributes::default());
-        // SAFETY: the context is alive, and `found` is larger than the struct.
+        let (context, mut found) = (self.handle.pointer(), ibv_port_attr::default());
+        // SAFETY: the context is alive, and `found` is at least as large as the struct.
         let status = unsafe { (self.library.ibv_query_port)(context, port, &mut found) };
         check(status, "query the port")?;
         let link_layer = LinkLayer::from_raw(found.link_layer).unwrap_or(LinkLayer::InfiniBand);
         Ok(PortAttributes {
             state: PortState::from_raw(found.state).unwrap_or(PortState::Down),
             link_layer,
-            active_mtu: convert::mtu_from_c(found.active_mtu),
-            max_message_bytes: found.message_bytes,
+            active_mtu: Mtu::from_raw(found.active_mtu as u8).unwrap_or(Mtu::Bytes256),
+            max_message_bytes: found.max_msg_sz,
             lid: found.lid,
-            gids: self.gids(port, found.gids, link_layer)?,
+            gids: self.gids(port, found.gid_tbl_len, link_layer)?,
         })
     }
 
@@ -155,35 +171,35 @@ impl Context {
         let context = self.handle.pointer();
         let Some(query_table) = self.library._ibv_query_gid_table else {
             let entry = |index: u8| {
-                let mut gid = ffi::Gid::default();
+                let mut gid = ibv_gid::default();
                 // SAFETY: the context is alive, and `gid` is writable.
                 unsafe { (self.library.ibv_query_gid)(context, port, index.into(), &mut gid) };
                 let native = link_layer == LinkLayer::InfiniBand;
                 let kind = if native { GidKind::InfiniBand } else { GidKind::Unknown };
-                (gid.0 != [0; 16]).then_some(GidEntry { index, gid: Gid(gid.0), kind })
+                (gid.raw != [0; 16]).then_some(GidEntry { index, gid: gid.into(), kind })
             };
             return Ok((0..=u8::MAX).take(length as usize).filter_map(entry).collect());
         };
         let room = length as usize * usize::from(self.attributes()?.ports);
-        let mut table = vec![ffi::GidEntry::default(); room];
+        let mut table = vec![ibv_gid_entry::default(); room];
         // SAFETY: the context is alive, and the table has `room` entries of that size.
         let count = unsafe {
-            query_table(context, table.as_mut_ptr(), room, 0, size_of::<ffi::GidEntry>())
+            query_table(context, table.as_mut_ptr(), room, 0, size_of::<ibv_gid_entry>())
         };
         check(count.min(0) as c_int, "query the GID table")?;
-        let entry = |entry: &ffi::GidEntry| {
+        let entry = |entry: &ibv_gid_entry| {
             let kinds = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2];
-            let kind = kinds.get(entry.kind as usize).copied().unwrap_or(GidKind::Unknown);
-            let index = u8::try_from(entry.index).ok().filter(|_| entry.port == port.into())?;
-            Some(GidEntry { index, gid: Gid(entry.gid.0), kind })
+            let kind = kinds.get(entry.gid_type as usize).copied().unwrap_or(GidKind::Unknown);
+            let index =
+                u8::try_from(entry.gid_index).ok().filter(|_| entry.port_num == port.into())?;
+            Some(GidEntry { index, gid: entry.gid.into(), kind })
         };
         Ok(table.iter().take(count as usize).filter_map(entry).collect())
     }
 
     pub fn poll_event(&self) -> Result<Option<AsyncEvent>> {
         loop {
-            let subject = ffi::AsyncSubject { object: std::ptr::null_mut() };
-            let mut event = ffi::AsyncEvent { subject, kind: 0 };
+            let mut event = ibv_async_event::default();
             // SAFETY: the context is alive, and `event` is writable.
             let status =
                 unsafe { (self.library.ibv_get_async_event)(self.handle.pointer(), &mut event) };
@@ -192,19 +208,21 @@ impl Context {
             }
             // SAFETY: the kind tells the union's field, and the object cannot be destroyed before
             // its event is acknowledged.
-            let known = AsyncEventKind::from_raw(event.kind).map(|kind| unsafe {
-                let object = event.subject.object;
+            let known = AsyncEventKind::from_raw(event.event_type).map(|kind| unsafe {
+                let object = std::ptr::with_exposed_provenance::<u8>(event.element);
                 let subject = match SubjectKind::of(kind) {
                     SubjectKind::Device => Subject::Device,
-                    SubjectKind::Port => Subject::Port(event.subject.port as u8),
+                    SubjectKind::Port => {
+                        Subject::Port((&raw const event.element).cast::<c_int>().read() as u8)
+                    }
                     SubjectKind::CompletionQueue => {
-                        Subject::CompletionQueue((*object.cast::<ffi::CompletionQueue>()).token)
+                        Subject::CompletionQueue((*object.cast::<ibv_cq>()).cq_context.addr())
                     }
                     SubjectKind::SharedReceiveQueue => {
-                        Subject::SharedReceiveQueue((*object.cast::<ffi::SharedQueue>()).token)
+                        Subject::SharedReceiveQueue((*object.cast::<ibv_srq>()).srq_context.addr())
                     }
                     SubjectKind::QueuePair => {
-                        Subject::QueuePair((*object.cast::<ffi::QueuePair>()).token)
+                        Subject::QueuePair((*object.cast::<ibv_qp>()).qp_context.addr())
                     }
                 };
                 AsyncEvent { kind, subject }

@@ -6,9 +6,9 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
+use ferroce_abi::*;
 use ferroce_types::{Error, Result, bail, ensure, error};
 
-use super::ffi::*;
 use crate::sync::Birth;
 
 macro_rules! functions {
@@ -43,42 +43,42 @@ macro_rules! functions {
 
 functions! {
     required {
-        ibv_get_device_list(*mut c_int) -> *mut *mut Device;
-        ibv_free_device_list(*mut *mut Device);
-        ibv_get_device_guid(*mut Device) -> u64;
-        ibv_open_device(*mut Device) -> *mut Context;
-        ibv_close_device(*mut Context) -> c_int;
-        ibv_query_device(*mut Context, *mut DeviceAttributes) -> c_int;
-        ibv_query_port(*mut Context, u8, *mut PortAttributes) -> c_int;
-        ibv_query_gid(*mut Context, u8, c_int, *mut Gid) -> c_int;
-        ibv_get_async_event(*mut Context, *mut AsyncEvent) -> c_int;
-        ibv_ack_async_event(*mut AsyncEvent);
-        ibv_alloc_pd(*mut Context) -> *mut Domain;
-        ibv_dealloc_pd(*mut Domain) -> c_int;
-        ibv_reg_mr(*mut Domain, *mut u8, usize, u32) -> *mut Region;
-        ibv_dereg_mr(*mut Region) -> c_int;
-        ibv_create_ah(*mut Domain, *mut AddressVector) -> *mut AddressHandle;
-        ibv_destroy_ah(*mut AddressHandle) -> c_int;
-        ibv_create_comp_channel(*mut Context) -> *mut Channel;
-        ibv_destroy_comp_channel(*mut Channel) -> c_int;
-        ibv_get_cq_event(*mut Channel, *mut *mut CompletionQueue, *mut usize) -> c_int;
-        ibv_ack_cq_events(*mut CompletionQueue, u32);
-        ibv_create_cq(*mut Context, c_int, usize, *mut Channel, c_int) -> *mut CompletionQueue;
-        ibv_resize_cq(*mut CompletionQueue, c_int) -> c_int;
-        ibv_destroy_cq(*mut CompletionQueue) -> c_int;
-        ibv_create_srq(*mut Domain, *mut SharedQueueShape) -> *mut SharedQueue;
-        ibv_modify_srq(*mut SharedQueue, *mut SharedQueueAttributes, c_int) -> c_int;
-        ibv_destroy_srq(*mut SharedQueue) -> c_int;
-        ibv_create_qp(*mut Domain, *mut QpShape) -> *mut QueuePair;
-        ibv_modify_qp(*mut QueuePair, *mut QpAttributes, u32) -> c_int;
-        ibv_query_qp(*mut QueuePair, *mut QpAttributes, u32, *mut QpShape) -> c_int;
-        ibv_destroy_qp(*mut QueuePair) -> c_int;
-        ibv_attach_mcast(*mut QueuePair, *const Gid, u16) -> c_int;
-        ibv_detach_mcast(*mut QueuePair, *const Gid, u16) -> c_int;
+        ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+        ibv_free_device_list(*mut *mut ibv_device);
+        ibv_get_device_guid(*mut ibv_device) -> u64;
+        ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+        ibv_close_device(*mut ibv_context) -> c_int;
+        ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+        ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+        ibv_query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
+        ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+        ibv_ack_async_event(*mut ibv_async_event);
+        ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+        ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+        ibv_reg_mr(*mut ibv_pd, *mut u8, usize, u32) -> *mut ibv_mr;
+        ibv_dereg_mr(*mut ibv_mr) -> c_int;
+        ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+        ibv_destroy_ah(*mut ibv_ah) -> c_int;
+        ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+        ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+        ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+        ibv_ack_cq_events(*mut ibv_cq, u32);
+        ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+        ibv_resize_cq(*mut ibv_cq, c_int) -> c_int;
+        ibv_destroy_cq(*mut ibv_cq) -> c_int;
+        ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
+        ibv_modify_srq(*mut ibv_srq, *mut ibv_srq_attr, c_int) -> c_int;
+        ibv_destroy_srq(*mut ibv_srq) -> c_int;
+        ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+        ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, u32) -> c_int;
+        ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, u32, *mut ibv_qp_init_attr) -> c_int;
+        ibv_destroy_qp(*mut ibv_qp) -> c_int;
+        ibv_attach_mcast(*mut ibv_qp, *const ibv_gid, u16) -> c_int;
+        ibv_detach_mcast(*mut ibv_qp, *const ibv_gid, u16) -> c_int;
     }
     optional {
-        ibv_get_device_index(*mut Device) -> c_int;
-        _ibv_query_gid_table(*mut Context, *mut GidEntry, usize, u32, usize) -> isize;
+        ibv_get_device_index(*mut ibv_device) -> c_int;
+        _ibv_query_gid_table(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
     }
 }
 
@@ -110,6 +110,16 @@ impl Library {
         Self::bind(find)
     }
 }
+
+/// The function in a provider's table, as the header's inline functions call it, or an error that
+/// says what the device lacks. Calling it is sound if this is its signature there.
+macro_rules! provided {
+    ($slot:expr, fn($($argument:ty),*) $(-> $result:ty)?, $what:literal) => {
+        std::mem::transmute::<ferroce_abi::Slot, Option<unsafe extern "C" fn($($argument),*) $(-> $result)?>>($slot)
+            .ok_or_else(|| ferroce_types::error!(EOPNOTSUPP, "the device has no {}", $what))?
+    };
+}
+pub(super) use provided;
 
 /// An object that must outlive another.
 pub type Parent = Arc<dyn Any + Send + Sync>;

@@ -1,9 +1,8 @@
 //! Real devices: the kernel's connection manager, spoken to directly, and the system's libibverbs.
 
-mod convert;
+mod completion_queue;
 mod device;
 mod event;
-mod ffi;
 mod handshake;
 mod id;
 mod library;
@@ -17,13 +16,14 @@ use ferroce_types::{Result, ensure};
 use rustix::process::Resource;
 use rustix::thread::CapabilitySet;
 
+pub use completion_queue::{Channel, CompletionQueue};
 pub use device::{Context, Device};
 pub use event::EventChannel;
 pub use id::Id;
 use library::Library;
-pub use queue_pair::{QueuePair, SharedQueue};
+pub use queue_pair::{QueuePair, SharedQueue, XrcDomain};
 use ucma::Ucma;
-pub use verbs::{AddressHandle, Channel, CompletionQueue, Domain, Region, Window};
+pub use verbs::{AddressHandle, Domain, Region, Window};
 
 #[derive(Clone, Copy)]
 pub struct Backend {

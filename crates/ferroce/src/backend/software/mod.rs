@@ -15,6 +15,7 @@ use ferroce_types::{LinkLayer, Result, limits};
 pub use cm::{EventChannel, Id};
 pub use verbs::{
     AddressHandle, Channel, CompletionQueue, Domain, QueuePair, Region, SharedQueue, Window,
+    XrcDomain,
 };
 
 use crate::verbs::{

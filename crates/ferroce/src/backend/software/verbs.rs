@@ -24,6 +24,7 @@ owner! {
     CompletionQueue(engine::CompletionQueue<Host>);
     SharedQueue(engine::SharedQueue<Host>);
     QueuePair(engine::QueuePair<Host>);
+    XrcDomain(engine::XrcDomain<Host>);
 }
 
 pub struct Region(Arc<engine::MemoryRegion<Host>>);
@@ -44,6 +45,10 @@ impl Context {
         self.0.allocate_domain().map(Domain)
     }
 
+    pub fn create_xrc_domain(&self) -> Result<XrcDomain> {
+        self.0.open_xrc_domain(None, true, false).map(XrcDomain)
+    }
+
     pub fn create_channel(&self) -> Result<Channel> {
         failures::check("ibv_create_comp_channel")?;
         self.0.create_channel().map(Channel)
@@ -61,8 +66,8 @@ impl Domain {
         self.0.register(Arc::new(memory), start.addr() as u64, access).map(Region)
     }
 
-    pub fn create_window(&self) -> Result<Window> {
-        self.0.allocate_window(WindowKind::Type2).map(Window)
+    pub fn create_window(&self, kind: WindowKind) -> Result<Window> {
+        self.0.allocate_window(kind).map(Window)
     }
 
     pub fn create_address_handle(&self, address: &AddressVector) -> Result<AddressHandle> {
@@ -72,13 +77,16 @@ impl Domain {
 
     pub fn create_shared_queue(
         &self,
-        requests: u32,
-        sges: u32,
+        (requests, sges): (u32, u32),
+        xrc: Option<(&XrcDomain, &CompletionQueue)>,
         token: usize,
     ) -> Result<SharedQueue> {
         failures::check("ibv_create_srq")?;
-        let queue =
-            self.0.create_shared_queue(&SharedQueueAttributes { requests, sges, limit: 0 })?;
+        let attributes = SharedQueueAttributes { requests, sges, limit: 0 };
+        let queue = match xrc {
+            Some((domain, queue)) => self.0.create_xrc_queue(&attributes, &domain.0, &queue.0),
+            None => self.0.create_shared_queue(&attributes),
+        }?;
         queue.source().set_token(token as u64);
         Ok(SharedQueue(queue))
     }
@@ -87,7 +95,7 @@ impl Domain {
         &self,
         qp_type: QpType,
         (send, receive): (&CompletionQueue, &CompletionQueue),
-        shared: Option<&SharedQueue>,
+        (shared, xrc): (Option<&SharedQueue>, Option<&XrcDomain>),
         capacity: QpCapacity,
         token: usize,
     ) -> Result<(QueuePair, QpCapacity)> {
@@ -95,7 +103,7 @@ impl Domain {
         let queue_pair = self.0.context().create_queue_pair(&QueuePairSetup {
             qp_type,
             domain: Some(&self.0),
-            xrc_domain: None,
+            xrc_domain: xrc.map(|domain| &domain.0),
             send_completions: Some(&send.0),
             receive_completions: Some(&receive.0),
             shared_queue: shared.map(|shared| &shared.0),
@@ -130,10 +138,18 @@ impl Channel {
         self.0.events().signal().as_fd()
     }
 
-    pub fn create_queue(&self, capacity: u32, token: usize) -> Result<CompletionQueue> {
+    pub fn create_queue(
+        &self,
+        capacity: u32,
+        token: usize,
+        timestamps: bool,
+    ) -> Result<CompletionQueue> {
         failures::check("ibv_create_cq")?;
-        let setup =
-            CompletionQueueSetup { channel: Some(&self.0), ..CompletionQueueSetup::new(capacity) };
+        let setup = CompletionQueueSetup {
+            channel: Some(&self.0),
+            timestamps,
+            ..CompletionQueueSetup::new(capacity)
+        };
         let queue = self.0.context().create_completion_queue(&setup)?;
         queue.source().set_token(token as u64);
         Ok(CompletionQueue(queue))
@@ -168,6 +184,10 @@ impl CompletionQueue {
 }
 
 impl SharedQueue {
+    pub fn number(&self) -> Result<u32> {
+        Ok(self.0.number())
+    }
+
     pub fn set_limit(&self, limit: u32) -> Result<()> {
         self.0.modify(None, Some(limit))
     }
@@ -229,8 +249,11 @@ impl QueuePair {
             Data::Inline(bytes) => SendData::Inline(std::slice::from_ref(bytes)),
             Data::Listed(list) => SendData::Registered(list),
         };
-        let target = destination.map_or(Target::Peer, |(handle, qp_number, qkey)| {
-            Target::Datagram { address: &handle.0, qp_number, qkey }
+        let connected = work.shared_queue.map_or(Target::Peer, Target::SharedQueue);
+        let target = destination.map_or(connected, |(handle, qp_number, qkey)| Target::Datagram {
+            address: &handle.0,
+            qp_number,
+            qkey,
         });
         let Work { id, operation, flags, .. } = *work;
         self.0.post_send(&SendRequest { id, operation, flags, data, target })

@@ -30,13 +30,17 @@ fn connect(ip: IpAddr, one: &QueuePair, other: &QueuePair) -> Result<()> {
         let mut receive = to(QpState::ReadyToReceive).with_path(path).with_path_mtu(Mtu::Bytes1024);
         receive = receive.with_destination_qp(remote.number()).with_receive_psn(9);
         let mut send = to(QpState::ReadyToSend).with_send_psn(9);
-        if local.qp_type() == QpType::Rc {
+        if matches!(local.qp_type(), QpType::Rc | QpType::XrcReceive) {
             receive = receive.with_responder_resources(1).with_min_rnr_timer(12);
+        }
+        if matches!(local.qp_type(), QpType::Rc | QpType::XrcSend) {
             send =
                 send.with_timeout(17).with_retry_count(7).with_rnr_retry(7).with_initiator_depth(1);
         }
         local.modify(&receive)?;
-        local.modify(&send)?;
+        if local.qp_type() != QpType::XrcReceive {
+            local.modify(&send)?;
+        }
     }
     Ok(())
 }
@@ -291,6 +295,69 @@ fn a_window_lends_part_of_a_region_until_it_is_invalidated() {
         success(&mut done)?;
         guest.post_send(SendRequest::read(buffer, lent))?;
         fails(done.wait(PATIENCE)?.result(), ErrorKind::RemoteAccess, "key");
+        Ok(())
+    });
+}
+
+#[test]
+fn each_binding_of_a_type_1_window_replaces_the_last() {
+    on_device(|ip| {
+        let [(owner, mut owned), (guest, mut done)] = linked(ip, QpType::Rc)?;
+        let (memory, window) = (SharedMemory::new(8)?, owner.domain().create_type_1_window()?);
+        memory.write(0, b"headtail")?;
+        let (region, mut lent) = (owner.domain().register(&memory, Access::WINDOW_BIND)?, vec![]);
+        for (range, bytes) in [(0..4, b"head"), (4..8, b"tail")] {
+            let (bind, remote) =
+                SendRequest::bind(&window, region.slice(range)?, Access::REMOTE_READ);
+            owner.post_send(bind)?;
+            success(&mut owned)?;
+            guest.post_send(SendRequest::read(guest.domain().create_buffer(4)?, remote))?;
+            assert_eq!(&success(&mut done)?.into_buffer().unwrap()[..], bytes);
+            lent.push(remote);
+        }
+        guest.post_send(SendRequest::read(guest.domain().create_buffer(4)?, lent[0]))?;
+        fails(done.wait(PATIENCE)?.result(), ErrorKind::RemoteAccess, "key");
+        Ok(())
+    });
+}
+
+#[test]
+fn one_xrc_connection_reaches_several_queues_whose_completions_have_the_time() {
+    on_device(|ip| {
+        let domain = domain(ip)?;
+        let (xrc, timed) =
+            (domain.context().create_xrc_domain(), domain.context().create_timestamped_queue(8));
+        if domain.context().device().backend().kind() == BackendKind::Kernel {
+            // Soft-RoCE has neither.
+            fails(xrc, ErrorKind::Unsupported, "");
+            fails(timed, ErrorKind::Unsupported, "");
+            return Ok(());
+        }
+        let (xrc, mut received, mut sent) =
+            (xrc?, timed?, domain.context().create_completion_queue(8)?);
+        let options = QpOptions::new(QpType::XrcReceive, &sent);
+        fails(domain.create_queue_pair(&options), ErrorKind::InvalidInput, "XRC domain");
+        let target = domain.create_queue_pair(&options.xrc_domain(&xrc))?;
+        let sender =
+            domain.create_queue_pair(&QpOptions::new(QpType::XrcSend, &sent).inline_bytes(8))?;
+        connect(ip, &sender, &target)?;
+        fails(
+            sender.post_send(SendRequest::send(b"x")),
+            ErrorKind::InvalidInput,
+            "to_shared_queue",
+        );
+        fails(sender.post_receive(0, Sink::empty()), ErrorKind::InvalidInput, "shared");
+        let mut times = Vec::new();
+        for id in 0..2 {
+            let queue = domain.create_xrc_queue(&xrc, &received, 1, 1, 0)?;
+            queue.post_receive(id, domain.create_buffer(8)?)?;
+            sender.post_send(SendRequest::send(b"hello").to_shared_queue(queue.number()?))?;
+            let arrival = success(&mut received)?;
+            assert_eq!((arrival.id(), &arrival.buffer().unwrap()[..]), (id, &b"hello"[..]));
+            assert_eq!(success(&mut sent)?.timestamp(), None);
+            times.push(arrival.timestamp().unwrap());
+        }
+        assert!(times[0] < times[1]);
         Ok(())
     });
 }
