@@ -39,6 +39,8 @@ pub fn start() {
     ferroce_host::init_logging();
     tracing::divert(enqueue);
     ferroce_host::before_goodbye(ferroce_host::Layer::Messages, || {
+        // A subscriber may need a connection, and closing one may log a loss.
+        drain();
         crate::endpoint::close_all();
         drain();
     });

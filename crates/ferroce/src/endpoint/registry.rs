@@ -97,6 +97,10 @@ fn serve(pipe: &Pipe) {
         pipe.collect(&mut pipe.receiving.lock())?;
         pipe.advance(&mut pipe.sending.lock())
     });
-    served.unwrap_or_else(|error| pipe.fail(error));
+    if let Err(error) = served {
+        pipe.fail(error);
+        // The descriptors of a device that is gone stay readable.
+        leave(pipe);
+    }
     pipe.wake();
 }

@@ -10,7 +10,7 @@ use ferroce::verbs::{
     Access, AsyncEventKind, CompletionQueue, CompletionStatus, Destination, Gid, Mtu, QpOptions,
     QpState, QpType, QueuePair, ROUTE_HEADER, SendRequest,
 };
-use ferroce::{Address, Backend, BackendKind, ErrorKind, Result, SharedMemory};
+use ferroce::{Address, Backend, ErrorKind, Result, SharedMemory};
 
 use super::{MOMENT, PATIENCE, fails, on_device};
 
@@ -220,11 +220,6 @@ fn a_native_address_gets_a_port() {
         let (end, service_id) = (End::new(PortSpace::Ib)?, 0x013f_0000);
         let any =
             IbAddress { pkey: 0xffff, service_id, service_mask: !0xffff, ..Default::default() };
-        // On Ethernet, Linux binds such an id although it can never connect. We say so at once.
-        if end.id.backend().kind() == BackendKind::Software {
-            fails(end.id.bind(any), ErrorKind::NoDevice, "InfiniBand port");
-            return Ok(());
-        }
         end.id.bind(any)?;
         let Address::Ib(bound) = end.id.local_address()? else { panic!("another family") };
         assert_eq!((bound.service_id & !0xffff, bound.service_mask), (service_id, !0));
