@@ -52,6 +52,7 @@ impl Pipe {
             return Ok(Some(None));
         }
         if was_over || receiving.has_failed {
+            self.cut();
             return self.verdict().map(|()| Some(None));
         }
         self.tell_credits();
@@ -60,6 +61,16 @@ impl Pipe {
 
     /// Takes in all that has arrived, and with it the peer's credits and last words.
     pub(super) fn collect(&self, receiving: &mut Receiving) -> Result<()> {
+        self.take_in(receiving)?;
+        if receiving.has_failed {
+            self.cut();
+        }
+        Ok(())
+    }
+
+    /// The same, but a queue pair that has stopped stays connected. If it has refused a request, a
+    /// prompt disconnect could overtake the answer that tells the peer why.
+    pub(super) fn take_in(&self, receiving: &mut Receiving) -> Result<()> {
         while let Some(landed) = self.poll_landed(receiving)? {
             receiving.landed.push_back(landed);
         }
@@ -191,7 +202,7 @@ impl Pipe {
             CompletionStatus::Flushed if self.domain().context().port(1).is_err() => {
                 self.fail(Error::new(ErrorKind::NoDevice, "the connection's device is gone"));
             }
-            CompletionStatus::Flushed => self.cut(),
+            CompletionStatus::Flushed => {}
             // Soft-RoCE reports a message that is too long as an operation error.
             CompletionStatus::LocalLength | CompletionStatus::LocalOperation => {
                 self.fail(self.too_large());

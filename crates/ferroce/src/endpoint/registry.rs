@@ -94,7 +94,7 @@ fn pump(watched: &Descriptor) {
 
 fn serve(pipe: &Pipe) {
     let served = pipe.absorb([true; 2]).and_then(|_| pipe.arm(Side::Both)).and_then(|()| {
-        pipe.collect(&mut pipe.receiving.lock())?;
+        pipe.take_in(&mut pipe.receiving.lock())?;
         pipe.advance(&mut pipe.sending.lock())
     });
     if let Err(error) = served {
