@@ -15,6 +15,7 @@ mod infiniband;
 mod instruments;
 mod network;
 mod one_host;
+mod manual;
 mod packages;
 mod process;
 mod programs;

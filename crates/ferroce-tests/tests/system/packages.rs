@@ -11,7 +11,9 @@ pub static PACKAGES: LazyLock<String> = LazyLock::new(|| {
     let (script, folder) = (repository().join("scripts/package"), scratch_directory());
     let (host, folder) = (Host::loopback_only(), folder.display().to_string());
     let build = host.root("bash").arg(script.display().to_string()).arg(&folder);
-    build.env("FERROCE_BINARY", ferroce_binary()).limit_seconds(300).succeeds();
+    // There is less to compress.
+    host.root(format!("strip {} -o stripped", ferroce_binary())).succeeds();
+    build.env("FERROCE_BINARY", "./stripped").limit_seconds(300).succeeds();
     folder
 });
 
