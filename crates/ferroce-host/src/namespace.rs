@@ -1,6 +1,8 @@
 //! A network namespace, which is what ferroce means by a host.
 
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ferroce_types::{Error, Result, error};
 use rustix::fs::{Mode, OFlags};
@@ -33,7 +35,8 @@ impl Namespace {
 
     /// The [`id`](Self::id) of the calling thread's, for one system call.
     pub fn current_id() -> Result<u64> {
-        rustix::fs::stat(OWN_NAMESPACE).map(|status| status.st_ino).or_else(|_| current_cookie())
+        let status = rustix::fs::stat(OWN_NAMESPACE).ok().filter(|_| files_are_real());
+        status.map_or_else(current_cookie, |status| Ok(status.st_ino))
     }
 
     /// What tells it from other namespaces.
@@ -124,6 +127,16 @@ fn socket(
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     Descriptor::open(|| rustix::net::socket_with(family, kind, flags, protocol))
         .map_err(|error| Error::system("making a socket", error))
+}
+
+/// gVisor only imitates the files of namespaces, and gives each thread another.
+fn files_are_real() -> bool {
+    static ARE_REAL: AtomicBool = AtomicBool::new(false);
+    let is_imitation =
+        || rustix::fs::statfs(OWN_NAMESPACE).is_ok_and(|it| it.f_type == libc::PROC_SUPER_MAGIC);
+    let are_real = ARE_REAL.load(Relaxed) || !is_imitation();
+    ARE_REAL.store(are_real, Relaxed);
+    are_real
 }
 
 /// Before Linux 5.14 there are no cookies, and all namespaces look alike without `/proc`.

@@ -54,7 +54,7 @@ impl Next {
         }
         let mut later = objects().skip_while(|object| !object.is_ours() && !object.is_libc());
         let found = later.find_map(|object| object.find(self.0).filter(|_| !object.is_ours()));
-        let found = found.unwrap_or(missing as _);
+        let found = found.or_else(|| super::absent::substitute(self.0)).unwrap_or(missing as _);
         self.1.store(found.cast_mut(), Ordering::Relaxed);
         found
     }
@@ -115,7 +115,7 @@ impl Object {
             let symbol =
                 &*symbols.add(self.candidates(name)?.filter(defines).min_by_key(is_hidden)?);
             let address: *const () =
-                ptr::with_exposed_provenance(self.bias + symbol.st_value as usize);
+                ptr::with_exposed_provenance(self.bias.wrapping_add(symbol.st_value as usize));
             if symbol.st_info & 0xf != INDIRECT_FUNCTION {
                 return Some(address);
             }
@@ -150,9 +150,10 @@ impl Object {
         let entries = (0..).map_while(|at| unsafe { self.dynamic.wrapping_add(at).as_ref() });
         let [_, address] =
             *entries.take_while(|[tag, _]| *tag != 0).find(|[tag, _]| *tag == wanted)?;
-        // The loader relocates the section unless it is read-only.
-        Some(ptr::with_exposed_provenance(if address < self.bias {
-            self.bias + address
+        // The loader relocates the section unless it is read-only, as that of the vDSO is. gVisor's
+        // is linked at a negative address.
+        Some(ptr::with_exposed_provenance(if address < self.bias || address.cast_signed() < 0 {
+            self.bias.wrapping_add(address)
         } else {
             address
         }))

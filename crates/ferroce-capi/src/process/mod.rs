@@ -5,6 +5,7 @@
 //! from a handler. So until it uses RDMA they only jump to the real function, with no lock and no
 //! allocation.
 
+mod absent;
 mod allocator;
 mod descriptors;
 mod heap;

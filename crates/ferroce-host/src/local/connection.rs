@@ -33,7 +33,7 @@ static BELLS: AtomicU64 = AtomicU64::new(0);
 pub struct Credentials {
     /// 0 if it is in a PID namespace that cannot be seen from here.
     pub process: i32,
-    user: u32,
+    pub(super) user: u32,
 }
 
 impl Credentials {

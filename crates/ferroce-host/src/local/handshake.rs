@@ -2,18 +2,22 @@
 
 use std::os::fd::AsFd;
 
-use ferroce_types::{Error, Result, bail, ensure};
+use ferroce_types::{Error, Result, bail};
 use rustix::io::Errno;
+use rustix::net::SendFlags;
 use rustix::thread::Timespec;
 
 use super::connection::{self, Connection, Credentials};
-use super::segment::Shared;
+use super::segment::{Key, Shared};
+use super::system_v::Name;
 use crate::descriptor::Descriptor;
 
 /// Names the layout of the rings and records. Change the number with either.
 const HELLO: &[u8] = b"ferroce link 3";
 /// Follows it if the caller will end the link, so that the other side must not count on it.
 const PRIVATE: &[u8] = b", private";
+/// Follows those, with an id and a nonce, if no file is attached.
+const SYSTEM_V: &[u8] = b", System V ";
 /// The kernel limits the descriptors that one user has in flight.
 const PASSING_ATTEMPTS: u32 = 50;
 
@@ -30,15 +34,25 @@ pub enum Greeting {
     },
 }
 
-/// Passes the file of the shared memory over a socket just connected. The peer need not be running.
-pub fn greet(socket: impl AsFd, file: &Descriptor, is_private: bool) -> Result<()> {
+/// Passes the key of the shared memory over a socket just connected. The peer need not be running.
+pub fn greet(socket: impl AsFd, key: &Key, is_private: bool) -> Result<()> {
     let hello = [HELLO, if is_private { PRIVATE } else { b"" }].concat();
+    let failed = |error| Error::system("greeting a local process", error);
+    let file = match key {
+        Key::File(file) => file,
+        Key::SystemV(Name { id, nonce }) => {
+            let hello = [&hello, SYSTEM_V, &id.to_ne_bytes(), &nonce.to_ne_bytes()].concat();
+            return rustix::net::send(socket, &hello, SendFlags::NOSIGNAL)
+                .map(drop)
+                .map_err(failed);
+        }
+    };
     for _ in 0..PASSING_ATTEMPTS {
         match connection::send(&socket, &hello, file.as_fd()) {
             Err(Errno::TOOMANYREFS) => {
                 _ = rustix::thread::nanosleep(&Timespec { tv_sec: 0, tv_nsec: 2_000_000 });
             }
-            sent => return sent.map_err(|error| Error::system("greeting a local process", error)),
+            sent => return sent.map_err(failed),
         }
     }
     bail!(EAGAIN, "too many of this user's descriptors are on their way to stopped processes")
@@ -46,7 +60,7 @@ pub fn greet(socket: impl AsFd, file: &Descriptor, is_private: bool) -> Result<(
 
 /// Reads the greeting from a socket just accepted.
 pub fn welcome(socket: Descriptor) -> Result<Greeting> {
-    let mut hello = [0; 32];
+    let mut hello = [0; 64];
     let (length, file) = match connection::receive(&socket, &mut hello, true) {
         Ok(received @ (1.., _)) => received,
         Err(Errno::AGAIN) => return Ok(Greeting::Silent(socket)),
@@ -54,17 +68,22 @@ pub fn welcome(socket: Descriptor) -> Result<Greeting> {
     };
     let credentials = Credentials::of(&socket)?;
     let (process, rest) = (credentials.process, hello[..length].strip_prefix(HELLO));
-    let is_private = rest == Some(PRIVATE);
-    ensure!(
-        is_private || rest == Some(b""),
-        EPROTO,
-        "process {process} runs another release of ferroce"
-    );
-    let Some(file) = file else {
-        bail!(EMFILE, "no descriptor is free for the shared memory of process {process}");
+    let is_private = rest.is_some_and(|rest| rest.starts_with(PRIVATE));
+    let key = match (rest.map(|rest| rest.strip_prefix(PRIVATE).unwrap_or(rest)), file) {
+        (Some([]), Some(file)) => Key::File(file),
+        (Some([]), None) => {
+            bail!(EMFILE, "no descriptor is free for the shared memory of process {process}")
+        }
+        (Some(rest), None) if let Some(name) = system_v_name(rest) => Key::SystemV(name),
+        _ => bail!(EPROTO, "process {process} runs another release of ferroce"),
     };
-    let (shared, connection) = (Shared::open(file)?, Connection::new(socket, credentials));
+    let (shared, connection) = (Shared::open(key)?, Connection::new(socket, credentials));
     Ok(Greeting::Link { shared, connection, is_private })
+}
+
+fn system_v_name(bytes: &[u8]) -> Option<Name> {
+    let (id, nonce) = bytes.strip_prefix(SYSTEM_V)?.split_first_chunk()?;
+    Some(Name { id: i32::from_ne_bytes(*id), nonce: u64::from_ne_bytes(nonce.try_into().ok()?) })
 }
 
 #[cfg(test)]

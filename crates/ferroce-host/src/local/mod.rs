@@ -6,6 +6,7 @@ mod handshake;
 mod pull;
 mod segment;
 mod switchboard;
+mod system_v;
 
 pub use self::connection::{Bell, Connection, Credentials, News};
 pub use self::segment::Shared;

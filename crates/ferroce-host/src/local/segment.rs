@@ -1,6 +1,6 @@
 //! Shared memory that another process can change at any time, but never shrink.
 
-use std::os::fd::AsFd;
+use std::hash::{BuildHasher, RandomState};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -9,13 +9,18 @@ use ferroce_link::{CONTROL_BYTES, LANES, LINE, Segment, Shape, Words};
 use ferroce_transport::{Fault, Piece};
 use ferroce_types::{Error, Result, ensure};
 use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
+use rustix::process::Resource;
 
+use super::system_v;
 use crate::descriptor::{Descriptor, fork_generation};
 use crate::memory::Region;
 
 const RING_BYTES: usize = 256 << 10;
 const SIZE: usize = CONTROL_BYTES + LANES * 2 * RING_BYTES;
+/// A System V segment has a word more. That part of a file is never touched.
+const MAPPED: usize = SIZE + 8;
 const SHAPE: Shape = Shape {
     // Small enough that both sides copy at once.
     most_copied: 16 << 10,
@@ -44,42 +49,58 @@ unsafe impl Send for Shared {}
 // SAFETY: as above.
 unsafe impl Sync for Shared {}
 
+/// By which the peer maps a segment.
+pub enum Key {
+    File(Descriptor),
+    SystemV(system_v::Name),
+}
+
 impl Shared {
-    /// Makes a segment of zeros, and the file by which to share it.
-    pub fn create() -> Result<(Self, Descriptor)> {
-        let failed = |error| Error::system("making shared memory", error);
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file =
-            Descriptor::open(|| rustix::fs::memfd_create(c"ferroce", flags)).map_err(failed)?;
-        rustix::fs::ftruncate(&file, SIZE as u64).map_err(failed)?;
-        let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
-        rustix::fs::fcntl_add_seals(&file, seals).map_err(failed)?;
-        Ok((Self::open(&file)?, file))
+    /// Makes a segment of zeros, to share with a process of `peer_user`.
+    pub fn create(peer_user: u32) -> Result<(Self, Key)> {
+        match create_file() {
+            Ok(file) => Ok((Self::from_file(&file)?, Key::File(file))),
+            Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => {
+                Err(Error::system("making shared memory", error))
+            }
+            Err(error) => {
+                tracing::debug!("using System V shared memory, for want of a file: {error}");
+                let nonce = RandomState::new().hash_one(std::process::id());
+                let (base, name) = system_v::create(SIZE, peer_user, nonce)?;
+                Ok((Self::adopt(base), Key::SystemV(name)))
+            }
+        }
     }
 
-    /// Maps a file, unless touching it could ever raise SIGBUS.
-    pub fn open(file: impl AsFd) -> Result<Self> {
+    /// Maps a peer's segment, unless touching it could ever raise SIGBUS.
+    pub fn open(key: Key) -> Result<Self> {
+        match key {
+            Key::File(file) => Self::from_file(&file),
+            Key::SystemV(name) => system_v::open(name, SIZE).map(Self::adopt),
+        }
+    }
+
+    fn from_file(file: &Descriptor) -> Result<Self> {
         let failed = |error| Error::system("mapping shared memory", error);
-        let sealed =
-            rustix::fs::fcntl_get_seals(&file).map_err(failed)?.contains(SealFlags::SHRINK);
-        let ordinary = rustix::fs::fstatfs(&file).map_err(failed)?.f_type == libc::TMPFS_MAGIC;
-        let size = rustix::fs::fstat(&file).map_err(failed)?.st_size;
-        ensure!(
-            sealed && ordinary && size == SIZE as i64,
-            EPROTO,
-            "the shared memory is not sound"
-        );
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks an unused address, and only that new mapping is advised.
+        let sealed = rustix::fs::fcntl_get_seals(file).map_err(failed)?.contains(SealFlags::SHRINK);
+        let size = rustix::fs::fstat(file).map_err(failed)?.st_size;
+        ensure!(sealed && size == SIZE as i64, EPROTO, "the shared memory is not sound");
+        let (protection, anywhere) = (ProtFlags::READ | ProtFlags::WRITE, std::ptr::null_mut());
+        // SAFETY: the kernel picks an unused address, which is not null.
         let base = unsafe {
-            let base =
-                rustix::mm::mmap(std::ptr::null_mut(), SIZE, protection, MapFlags::SHARED, file, 0);
-            let base = base.map_err(failed)?;
-            let _ = rustix::mm::madvise(base, SIZE, Advice::LinuxDontFork);
-            NonNull::new_unchecked(base.cast::<u8>())
+            let base = rustix::mm::mmap(anywhere, MAPPED, protection, MapFlags::SHARED, file, 0);
+            NonNull::new_unchecked(base.map_err(failed)?.cast::<u8>())
         };
+        let (is_sound, shared) = (has_small_pages(base), Self::adopt(base));
+        ensure!(is_sound, EPROTO, "the shared memory is made of huge pages");
+        Ok(shared)
+    }
+
+    fn adopt(base: NonNull<u8>) -> Self {
+        // SAFETY: the range is a new mapping, and the advice changes none of its bytes.
+        let _ = unsafe { rustix::mm::madvise(base.as_ptr().cast(), MAPPED, Advice::LinuxDontFork) };
         let mapping = Mapping { address: base.addr().get(), generation: fork_generation() };
-        Ok(Self { base, _mapping: Arc::new(mapping) })
+        Self { base, _mapping: Arc::new(mapping) }
     }
 
     /// Callers check what the peer wrote before they come here, so a failure is a bug of ours.
@@ -88,6 +109,25 @@ impl Shared {
         assert!(offset <= SIZE && length <= SIZE - offset);
         self.base.as_ptr().wrapping_add(offset)
     }
+}
+
+fn create_file() -> rustix::io::Result<Descriptor> {
+    // Growing a file past the limit would kill the process.
+    if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|most| most < SIZE as u64) {
+        return Err(Errno::FBIG);
+    }
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = Descriptor::open(|| rustix::fs::memfd_create(c"ferroce", flags))?;
+    rustix::fs::ftruncate(&file, SIZE as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// Huge pages can run out at a fault. Their mappings alone cannot be split after one small page.
+pub(super) fn has_small_pages(base: NonNull<u8>) -> bool {
+    // SAFETY: the advice changes no byte.
+    let advised = unsafe { rustix::mm::madvise(base.as_ptr().cast(), 1, Advice::LinuxDontFork) };
+    advised != Err(Errno::INVAL)
 }
 
 impl Words for Shared {
@@ -161,8 +201,9 @@ impl Drop for Mapping {
         // A forked child never had the mapping, and may have something else there by now.
         if self.generation == fork_generation() {
             // SAFETY: it was mapped with this size, and no reference into it is left.
-            let _ =
-                unsafe { rustix::mm::munmap(std::ptr::without_provenance_mut(self.address), SIZE) };
+            let _ = unsafe {
+                rustix::mm::munmap(std::ptr::without_provenance_mut(self.address), MAPPED)
+            };
         }
     }
 }

@@ -103,11 +103,12 @@ impl<S: System<Segment = Shared, Socket = Connection>> Switchboard<S> {
             None => {
                 // A process that cannot be seen from here cannot be known again, so each look-up
                 // has a link of its own.
-                let (is_private, (shared, file)) = (credentials.process == 0, Shared::create()?);
+                let is_private = credentials.process == 0;
+                let (shared, key) = Shared::create(credentials.user)?;
                 let connection = Connection::new(socket, credentials);
                 let peer =
                     Arc::new(Peer::create(shared, connection, random, self.capture, is_private));
-                handshake::greet(peer.socket(), &file, is_private)?;
+                handshake::greet(peer.socket(), &key, is_private)?;
                 self.insert(Line::Link(Arc::clone(&peer)))?;
                 Ok(self.first_link(peer))
             }

@@ -31,8 +31,10 @@ pub fn around(bytes: &Span) -> Span {
 pub fn fault_in(bytes: &Span, writable: bool) -> Result<()> {
     let pages = around(bytes);
     let advice = if writable { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
-    // With no length, it only asks whether the kernel knows the advice: from Linux 5.14 on.
-    let allowed = advise(&pages, advice) || !advise(&(0..0), advice) && touch(bytes, writable);
+    // Linux knows the advice from 5.14 on. gVisor takes any advice for no bytes, so give it some.
+    let on_stack = (&raw const advice).addr();
+    let is_known = || advise(&around(&(on_stack..on_stack + 1)), advice);
+    let allowed = advise(&pages, advice) || !is_known() && touch(bytes, writable);
     let (right, length) = (if writable { "writable" } else { "readable" }, bytes.len());
     ensure!(allowed, EFAULT, "the {length} bytes at {:#x} are not all {right}", bytes.start);
     Ok(())
@@ -57,7 +59,10 @@ pub fn check_ends(bytes: &Span, writable: bool) -> Result<()> {
 fn is_mapped(bytes: &Span) -> bool {
     let pages = around(bytes);
     // SAFETY: an asynchronous msync only looks the range up.
-    unsafe { libc::syscall(libc::SYS_msync, pages.start, pages.len(), libc::MS_ASYNC) == 0 }
+    let status =
+        unsafe { libc::syscall(libc::SYS_msync, pages.start, pages.len(), libc::MS_ASYNC) };
+    // Any other error is a sandbox's refusal.
+    status == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM)
 }
 
 fn touch(bytes: &Span, writable: bool) -> bool {

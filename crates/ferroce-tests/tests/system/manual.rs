@@ -74,7 +74,8 @@ fn run(commands: &[String], checkout: &str) {
         host.root("sh -c").arg(script).succeeds();
     }
     let job = |host, script: &str| {
-        let job = Host::user(host, "bash -c").arg(format!(". $CHECKOUT/reader.sh; set -x\n{script}"));
+        let job =
+            Host::user(host, "bash -c").arg(format!(". $CHECKOUT/reader.sh; set -x\n{script}"));
         let job = job.env("COMMAND", ferroce_binary().trim_end_matches("/ferroce"));
         job.env("CHECKOUT", checkout).env("PACKAGES", &*PACKAGES).env("FERROCE_BACKEND", "software")
     };
@@ -114,7 +115,10 @@ fn each_subcommand_and_flag_that_it_mentions_exists() {
             let help = helps.entry(subcommand.to_owned()).or_insert_with(ask);
             for flag in words.filter(|word| word.starts_with("--")) {
                 let flag = flag.split('=').next().unwrap_or(flag);
-                assert!(help.split_whitespace().any(|word| word.split(['=', '[']).next() == Some(flag)), "{name}: ferroce {mention}");
+                assert!(
+                    help.split_whitespace().any(|word| word.split(['=', '[']).next() == Some(flag)),
+                    "{name}: ferroce {mention}"
+                );
             }
         }
     }

@@ -2,12 +2,13 @@
 
 use std::fs;
 
-use ferroce_tests::{Host, Job, ferroce_binary, scratch_directory, stage};
+use ferroce_tests::{Host, Job, c_program, ferroce_binary, scratch_directory, stage};
 use serde_json::{Value, json};
 
 /// Runs both ends in one sandbox. The client tries until the server listens.
 const RPING: &str = "rping -s -a 127.0.0.1 -C 3 -V -S 60000 & \
-    until rping -c -a 127.0.0.1 -C 3 -V -S 60000 -v; do kill -0 $! || exit; done; wait $!";
+    until rping -c -a 127.0.0.1 -C 3 -V -S 60000 -v; do \
+    kill -0 $! && [ $((tries += 1)) -lt 30 ] || exit; done; wait $!";
 
 #[track_caller]
 fn pings(job: Job<'_>) {
@@ -72,7 +73,9 @@ fn hardened_pod<'a>(host: &'a Host, runtime: &str, script: &str) -> Job<'a> {
     });
     fs::write(bundle.join("config.json"), configuration.to_string()).unwrap();
     let bundle = bundle.display();
-    host.root(format!("{runtime} --root {bundle}/state run --bundle {bundle} pod"))
+    // The runtime's children leave its process group, but end with its PID namespace.
+    let job = host.root(format!("{runtime} --root {bundle}/state run --bundle {bundle} pod"));
+    job.under("unshare --pid --fork --kill-child --mount-proc")
 }
 
 #[test]
@@ -85,6 +88,45 @@ fn rping_passes_in_a_hardened_pod() {
         "crun --cgroup-manager disabled",
         &format!("ibv_devices && {{ {RPING}; }}"),
     ));
+}
+
+#[test]
+fn rping_passes_under_gvisor() {
+    let host = Host::loopback_only();
+    pings(hardened_pod(&host, "runsc --ignore-cgroups --network none", RPING).limit_seconds(180));
+}
+
+#[test]
+fn rping_passes_under_filters_and_limits() {
+    let (host, filtered) = (Host::loopback_only(), c_program("filtered"));
+    let rules = ["service", "memfd_create", "fstatfs", "msync", "process_vm_readv", "statx"];
+    let launchers = rules.map(|rule| format!("{filtered} {rule}"));
+    for launcher in launchers.iter().map(String::as_str).chain(["prlimit --fsize=0"]) {
+        // The limit would apply to the file that takes the output.
+        let line = format!("{launcher} {} run -- sh -c '{RPING}' 2>&1 | cat", ferroce_binary());
+        pings(host.user("bash -o pipefail -c").arg(line));
+    }
+}
+
+#[test]
+fn a_process_that_can_make_no_file_reaches_another_user_and_leaves_nothing() {
+    let (host, filter) = (Host::loopback_only(), c_program("filtered") + " memfd_create");
+    let server = host.rdma("rping -s -a 127.0.0.1 -C 3 -V").as_user(1000).under(&filter).serve();
+    let client = host.rdma("rping -c -a 127.0.0.1 -C 3 -V -v").under(&filter).spawn();
+    let id = client.id().to_string();
+    assert_eq!(client.succeeds().stdout.matches("ping data").count(), 3);
+    server.succeeds();
+    let segments = fs::read_to_string("/proc/sysvipc/shm").unwrap();
+    assert!(segments.lines().all(|line| line.split_whitespace().nth(4) != Some(&id)), "{segments}");
+}
+
+#[test]
+fn a_filtered_service_reaches_another_host() {
+    let ((server, client), filter) = (Host::pair(1500), c_program("filtered") + " service");
+    let line = |role| format!("rping {role} -a {} -C 3 -V -v", server.ipv4());
+    let listener = server.rdma(line("-s")).under(&filter).serve();
+    pings(client.rdma(line("-c")).under(&filter));
+    listener.succeeds();
 }
 
 #[test]
