@@ -14,12 +14,13 @@ use crate::packages::PACKAGES;
 const ON_THE_NEIGHBOUR: &str = "# on 192.0.2.1";
 
 /// A command with one of these words is not run here, for the reason beside it.
-const ELSEWHERE: [(&str, &str); 6] = [
+const ELSEWHERE: [(&str, &str); 7] = [
     ("cargo ", "it compiles: scripts/check-install and the crates' own tests do"),
     ("scripts/", "these are the tests themselves, and only their existence is checked"),
     ("/tmp/cm_trace", "the differential suite does it"),
-    ("mpicc ", "ecosystem::mpi does it"),
-    ("mpirun ", "ecosystem::mpi does it, with a stand-in for ssh"),
+    ("mpicc ", "the tests of MPI do it"),
+    ("mpirun ", "the tests of MPI do it, with a stand-in for ssh"),
+    ("valkey-", "it must be compiled: scripts/applications runs it"),
     ("docker ", "it needs an image registry: sandboxes runs the containers"),
 ];
 
