@@ -27,7 +27,10 @@ fn an_address_must_be_local_scoped_permitted_and_on_a_device() {
         (address("10.0.0.2:7471"), Errno::ENODEV),
         (address("[fe80::2]:7471"), Errno::EINVAL),
         (address("198.18.0.2:1023"), Errno::EACCES),
-        (Address::Ib(IbAddress::default()), Errno::ENODEV),
+        (
+            Address::Ib(IbAddress { gid: ferroce_types::Gid([9; 16]), ..IbAddress::default() }),
+            Errno::ENODEV,
+        ),
     ] {
         assert_eq!(errno(call!(side, bind(id, at))), expected, "{at:?}");
         assert_eq!(side.manager.addresses(id), Ok(Addresses::default()));

@@ -14,7 +14,7 @@ mod ports;
 mod routing;
 mod world;
 
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use channel::Channel;
 pub use event::{Event, Unacknowledged};
@@ -34,9 +34,6 @@ use self::routing::Router;
 pub(crate) use self::world::World;
 use crate::remote::{Verdict, unreachable_cause};
 use crate::{Device, DropCause, Engine, Origin, Parcel, Platform, lock};
-
-/// How often an exiting process yields to a thread that holds the lock, before it gives up.
-const EXIT_PATIENCE: usize = 10_000;
 
 /// An engine's connection manager.
 pub(crate) struct Manager<P: Platform>(Mutex<State<P>>);
@@ -176,18 +173,9 @@ impl<P: Platform> Manager<P> {
 
     /// Tells every peer that this process is leaving.
     pub fn shutdown(&self, engine: &Arc<Engine<P>>) {
-        // A signal handler may call `exit` on the very thread that holds the lock.
-        for _ in 0..EXIT_PATIENCE {
-            match self.0.try_lock() {
-                Ok(state) => {
-                    return State::run(state, engine, |mut session| {
-                        session.machine.shutdown(&mut session.world);
-                    });
-                }
-                Err(TryLockError::WouldBlock) => std::thread::yield_now(),
-                Err(TryLockError::Poisoned(_)) => return,
-            }
-        }
+        State::run(lock(&self.0), engine, |mut session| {
+            session.machine.shutdown(&mut session.world)
+        });
     }
 
     pub fn survey(&self) -> Vec<crate::ConnectionStatus> {

@@ -210,3 +210,57 @@ impl Drop for Frozen<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ptr;
+
+    use ferroce_transport::{Atomic, Fault, Memory};
+    use ferroce_types::Access;
+
+    use super::super::{Region, Watch, page_size};
+    use super::*;
+
+    /// Two watched pages of ones.
+    fn watched() -> (Span, Arc<Region>, Watch) {
+        let (rights, length) = (libc::PROT_READ | libc::PROT_WRITE, 2 * page_size());
+        // SAFETY: the mapping is new, and no reference covers it.
+        let region = Arc::new(unsafe {
+            let kind = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+            let start = libc::mmap(ptr::null_mut(), length, rights, kind, -1, 0).cast::<u8>();
+            start.write_bytes(1, length);
+            Region::pin(start, length, Access::LOCAL_WRITE).unwrap()
+        });
+        let start = region.as_ptr().addr();
+        (start..start + length, Arc::clone(&region), Watch::new(region, || ()))
+    }
+
+    fn assert_only_the_second_page_is_within_reach(region: &Region) {
+        assert_eq!(region.write(0, &[2; 8]), Err(Fault::Local));
+        assert_eq!(region.atomic(0, Atomic::FetchAdd(1)), Err(Fault::Local));
+        assert_eq!(region.lend(0, 2 * page_size()), Err(Fault::Local));
+        let mut bytes = [0; 8];
+        assert_eq!(region.read(page_size() as u64 - 4, &mut bytes), Err(Fault::Local));
+        assert_eq!((region.read(page_size() as u64, &mut bytes), bytes), (Ok(()), [1; 8]));
+    }
+
+    #[test]
+    fn pages_that_cannot_be_kept_fault_and_their_address_is_left_alone() {
+        let (span, region, _watch) = watched();
+        // SAFETY: nothing is replaced, and the first byte is still mapped.
+        unsafe {
+            remap(&(span.start..span.start + page_size()), &[], || Some(0));
+            assert_only_the_second_page_is_within_reach(&region);
+            assert_eq!(region.as_ptr().read(), 1);
+        }
+    }
+
+    #[test]
+    fn freed_pages_that_go_unseen_fault_without_a_signal() {
+        let (span, region, _watch) = watched();
+        free(&span);
+        // SAFETY: the page is this test's own.
+        unsafe { libc::mprotect(region.as_ptr().cast(), page_size(), libc::PROT_NONE) };
+        assert_only_the_second_page_is_within_reach(&region);
+    }
+}

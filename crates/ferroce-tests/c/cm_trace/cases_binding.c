@@ -135,9 +135,14 @@ CASE(bind_ib_wildcard)
 	bind_ib(RDMA_PS_IB, 1, 0, 0);
 	bind_ib(RDMA_PS_IB, 9, 0, 0);
 	bind_ib(RDMA_PS_TCP, 0, RDMA_IB_IP_PS_UDP, RDMA_IB_IP_PS_MASK);
-	CALL(rdma_listen(bind_ib(RDMA_PS_TCP, 0, RDMA_IB_IP_PS_TCP | PORT, ~0ul), 1));
+	Id *listener = bind_ib(RDMA_PS_TCP, 0, RDMA_IB_IP_PS_TCP | PORT, ~0ul);
+	CALL(rdma_listen(listener, 1));
 	bind_ib(RDMA_PS_TCP, 0, RDMA_IB_IP_PS_TCP | PORT, ~0ul);
 	try_bind(ipv4, PORT, PLAIN);
+	Id *client = routed(RDMA_PS_TCP, ipv4, PORT);
+	MUST(rdma_connect(client, with_data(0)));
+	pending(listener);
+	pending(client);
 }
 
 CASE(bind_port_spaces_are_apart)
