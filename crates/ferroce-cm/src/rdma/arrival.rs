@@ -15,6 +15,7 @@ use crate::{Device, Environment, Incoming};
 /// The port that a request has arrived at.
 pub(super) struct Arrival {
     pub(super) interface: u32,
+    pub(super) is_infiniband: bool,
     device: Device,
     local: bool,
 }
@@ -25,7 +26,8 @@ impl Arrival {
         let interface = interface_with(environment, address, incoming.flow.interface);
         let found = interface.and_then(|index| Some((index, environment.device(index)?)));
         let (interface, device) = found.ok_or_else(|| error!(ENODEV, "no device has {address}"))?;
-        Ok(Self { interface, device, local: incoming.local })
+        let is_infiniband = environment.subnet().is_some();
+        Ok(Self { interface, is_infiniband, device, local: incoming.local })
     }
 
     /// Checks a path that the peer proposes, and on RoCE gives it this host's hop limit. Also returns

@@ -249,9 +249,12 @@ impl Manager {
         private_data: &'a [u8],
     ) -> Result<Match<'a>, Refusal> {
         // An AF_IB listener takes whatever reaches its GID, and is handed all the private data.
+        // On RoCE nothing does.
         let Flow { source: own, destination: peer, .. } = resolved.mad_path.flow;
         let native = self.listeners_for(arrival, space, port).find(|(_, listener)| {
-            listener.is_native() && listener.listens_at(SocketAddr::new(own, port))
+            arrival.is_infiniband
+                && listener.is_native()
+                && listener.listens_at(SocketAddr::new(own, port))
         });
         let (ends, private_data) = if native.is_some() {
             (Endpoints { source: peer, source_port: 0, destination: own }, private_data)
@@ -263,7 +266,7 @@ impl Manager {
         let (listener, endpoint) = native
             .or_else(|| {
                 self.listeners_for(arrival, space, port)
-                    .find(|(_, listener)| listener.listens_at(source))
+                    .find(|(_, listener)| !listener.is_native() && listener.listens_at(source))
             })
             .ok_or_else(|| Refusal::mismatch(format!("no listener on its port takes {source}")))?;
         if endpoint.qp_type != qp_type {
