@@ -278,10 +278,10 @@ pub fn bystander(script: &str, under_ferroce: bool) -> f64 {
         (repository().join("crates/ferroce-tests/c/cm_trace"), host.home().join("sources"));
     host.root("cp -r").arg(original.to_string_lossy()).arg(sources.to_string_lossy()).succeeds();
     let job = if under_ferroce { host.rdma("bash -c") } else { host.user("bash -c") };
-    let job = job.arg(format!("TIMEFORMAT='%U %S'; time ({script}) >log 2>&1"));
+    let job = job.arg(format!("TIMEFORMAT='%U %S'; time {{ ({script}) >log 2>&1; }}"));
     let job =
         job.env("SOURCES", sources.to_string_lossy()).env("ALLOCATIONS", program("allocations.c"));
-    job.limit_seconds(300).succeeds().stderr.split_whitespace().map(number).sum()
+    job.limit_seconds(300).succeeds().stderr.split(' ').map(number).sum()
 }
 
 fn program(source: &str) -> String {
