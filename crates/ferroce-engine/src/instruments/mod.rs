@@ -1,6 +1,6 @@
 //! Ways to watch an engine and to break it on purpose: capture, faults and checks.
 //!
-//! All are off by default. A queue pair that is made while capture or faults are on gets a probe.
+//! All are off by default. A queue pair that is made while capture or faults are on gets a tap.
 
 mod checks;
 mod delay_line;

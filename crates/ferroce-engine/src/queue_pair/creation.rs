@@ -8,8 +8,8 @@ use ferroce_transport::Setup;
 use ferroce_types::{QpAttributes, QpCapacity, QpMask, QpType, Result, ensure, error, limits};
 
 use super::QueuePair;
-use super::probe::Probe;
 use super::session::{Session, State};
+use super::tap::Tap;
 use crate::lifetime::{Lifetime, Retained};
 use crate::{
     BriefLock, CompletionQueue, Context, Engine, Platform, Poller, ProtectionDomain, SharedQueue,
@@ -107,7 +107,7 @@ impl<P: Platform> Context<P> {
                 scheduled: None,
                 invitation: (None, 0),
                 followed: Poller::ANY,
-                probe: Probe::for_new_queue_pair(engine),
+                tap: Tap::for_new_queue_pair(engine),
             }),
             send_completions: send_completions.cloned(),
             receive_completions: receive_completions.cloned(),

@@ -4,9 +4,9 @@ mod checked;
 mod creation;
 mod migration;
 mod modification;
-mod probe;
 mod receiving;
 mod session;
+mod tap;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -63,7 +63,7 @@ impl<P: Platform> SendBatch<'_, P> {
         if qp.is_checked {
             return false;
         }
-        let State { transport, link: Some(link), followed, probe: None, .. } = &mut *self.0.state
+        let State { transport, link: Some(link), followed, tap: None, .. } = &mut *self.0.state
         else {
             return false;
         };
@@ -247,10 +247,10 @@ impl<P: Platform> QueuePair<P> {
     ) {
         /// A descriptor is not worth passing for a connection that ends after a message or two.
         const INVITE_AT: u8 = 3;
-        let State { transport, link, invitation: (invitation, wanted), probe, .. } =
+        let State { transport, link, invitation: (invitation, wanted), tap, .. } =
             &mut *self.state.lock();
         let is_sure = transport.is_sure_to_receive()
-            && probe.is_none()
+            && tap.is_none()
             && self.receive_completions.as_ref().is_some_and(|own| std::ptr::eq(&**own, queue));
         if let Some(link) = link.as_ref().filter(|link| is_sure && link.is_local()) {
             *wanted = wanted.saturating_add(1);

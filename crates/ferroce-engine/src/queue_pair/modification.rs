@@ -102,7 +102,8 @@ impl<P: Platform> QueuePair<P> {
             Reach::OtherHost => {
                 let flow = &mut destination.flow;
                 if flow.flow_label == 0 {
-                    flow.flow_label = default_flow_label(self.number, peer);
+                    flow.flow_label =
+                        ferroce_wire::grh::flow_label_of_queue_pairs(self.number, peer);
                 }
                 Some(self.engine.wire_link(flow, self.qp_type, peer)?)
             }
@@ -112,11 +113,4 @@ impl<P: Platform> QueuePair<P> {
         }
         Ok((destination, link))
     }
-}
-
-/// The label that both ends derive from their queue pair numbers, as Linux does.
-fn default_flow_label(local: u32, remote: u32) -> u32 {
-    let product = u64::from(local) * u64::from(remote);
-    let folded = product ^ product >> 20;
-    (folded ^ folded >> 40) as u32 & 0xf_ffff
 }

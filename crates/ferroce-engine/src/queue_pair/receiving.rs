@@ -28,7 +28,7 @@ impl<P: Platform> QueuePair<P> {
                 break inbox.destination();
             }
             let Session { state, surroundings } = &mut session;
-            let is_plain = state.probe.is_none()
+            let is_plain = state.tap.is_none()
                 && state.destination.as_ref().is_some_and(|peer| peer.reach == Reach::ThisHost);
             let is_handled = is_plain
                 && inbox.message().is_some_and(
@@ -89,10 +89,10 @@ impl<P: Platform> QueuePair<P> {
     fn receive_packet(&self, session: &mut Session<'_, P>, inbox: &mut impl Inbox<P::Memory>) {
         // It may fail the queue pair.
         session.settle_thoroughly();
-        let probed = session.state.probe.is_some().then(|| inbox.is_recorded());
+        let tapped = session.state.tap.is_some().then(|| inbox.is_recorded());
         inbox.merge();
         let Some(arrival) = inbox.peek() else { return };
-        let admitted = probed.map_or(Ok(()), |recorded| session.inspect(&arrival, recorded));
+        let admitted = tapped.map_or(Ok(()), |recorded| session.inspect(&arrival, recorded));
         let outcome = admitted.and_then(|()| self.deliver(session, &arrival, None));
         let bounce = outcome.err().and_then(|cause| {
             self.engine.drops().count(cause);
@@ -103,7 +103,7 @@ impl<P: Platform> QueuePair<P> {
         if let Some(source_qp) = bounce {
             inbox.bounce(source_qp);
         }
-        let is_plain = outcome.is_ok() && probed.is_none() && inbox.can_acknowledge();
+        let is_plain = outcome.is_ok() && tapped.is_none() && inbox.can_acknowledge();
         if is_plain && session.state.transport.take_acknowledgement(psn, length) {
             inbox.acknowledge();
         } else {

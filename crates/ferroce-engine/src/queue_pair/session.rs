@@ -9,7 +9,7 @@ use ferroce_wire::Header;
 
 use super::QueuePair;
 use super::migration::Alternate;
-use super::probe::Probe;
+use super::tap::Tap;
 use crate::address::{Destination, Reach};
 use crate::{AddressHandle, BriefGuard, CompletionQueue, Invitation, Link, Platform, Poller};
 
@@ -24,7 +24,7 @@ pub(super) struct State<P: Platform> {
     pub(super) invitation: (Option<Arc<dyn Invitation>>, u8),
     /// The thread that polled its send completions when the link was last told.
     pub(super) followed: Poller,
-    pub(super) probe: Option<Box<Probe>>,
+    pub(super) tap: Option<Box<Tap>>,
 }
 
 pub(super) struct Session<'a, P: Platform> {
@@ -69,7 +69,7 @@ impl<P: Platform> Session<'_, P> {
     /// Changes the link. With none, everything sent is lost, and the timers notice.
     pub(super) fn set_link(&mut self, link: Option<P::Link>) {
         let link = link.filter(|link| !link.is_dead());
-        let impaired = self.state.probe.as_ref().is_some_and(|probe| probe.is_lossy());
+        let impaired = self.state.tap.as_ref().is_some_and(|tap| tap.is_lossy());
         let engine = &self.surroundings.qp.engine;
         let path = match (&link, self.state.destination) {
             (Some(_), Some(Destination { flow, reach: Reach::OtherHost })) => {
@@ -90,7 +90,7 @@ impl<P: Platform> Session<'_, P> {
         self.dismiss_invitation();
         self.state.invitation = (None, 0);
         link.iter_mut()
-            .filter(|_| self.state.probe.is_some())
+            .filter(|_| self.state.tap.is_some())
             .for_each(Link::ask_for_acknowledgements);
         (self.state.link, self.state.followed) = (link, Poller::ANY);
     }
@@ -107,8 +107,8 @@ impl<P: Platform> Session<'_, P> {
     /// Sends what is waiting.
     #[inline(always)]
     pub(super) fn transmit(&mut self) {
-        if self.state.probe.is_some() {
-            self.transmit_probed();
+        if self.state.tap.is_some() {
+            self.transmit_tapped();
         } else if self.state.transport.has_output() {
             self.transmit_output();
         }
@@ -154,9 +154,9 @@ impl<P: Platform> Session<'_, P> {
     /// Tells the link that the queue pair has stopped.
     #[cold]
     pub(super) fn withdraw(&mut self, peer: u32) {
-        let State { transport, link, probe, .. } = &mut *self.state;
-        if let Some(probe) = probe {
-            probe.stop(link.as_mut(), self.surroundings.qp.number);
+        let State { transport, link, tap, .. } = &mut *self.state;
+        if let Some(tap) = tap {
+            tap.stop(link.as_mut(), self.surroundings.qp.number);
         }
         self.surroundings.qp.engine.schedule_turns();
         let abandoned = transport.take_abandoned_responses();
@@ -212,11 +212,11 @@ impl<P: Platform> Session<'_, P> {
 impl<P: Platform> Drop for Session<'_, P> {
     #[inline(always)]
     fn drop(&mut self) {
-        let State { transport, probe, .. } = &*self.state;
+        let State { transport, tap, .. } = &*self.state;
         if transport.state() != QpState::ReadyToSend
             || transport.has_output()
             || transport.deadline().is_some()
-            || probe.is_some()
+            || tap.is_some()
             || self.surroundings.late.is_some()
         {
             self.finish();

@@ -13,6 +13,7 @@ mod first_steps;
 mod harness;
 mod infiniband;
 mod instruments;
+mod layers;
 mod manual;
 mod network;
 mod one_host;

@@ -14,7 +14,7 @@ const MOST_HELD_BYTES: usize = 1 << 20;
 const LARGEST_BURST: u32 = 64 << 10;
 
 #[derive(Default)]
-pub(super) struct Probe {
+pub(super) struct Tap {
     /// The decisions for its requests and its responses, if it is under faults.
     dice: Option<[Dice; 2]>,
     /// Its own, in place of the engine's.
@@ -24,10 +24,10 @@ pub(super) struct Probe {
     wake: Option<Instant>,
 }
 
-impl Probe {
+impl Tap {
     pub(super) fn for_new_queue_pair<P: Platform>(engine: &Engine<P>) -> Option<Box<Self>> {
-        let probe = || Box::new(Self { dice: engine.new_dice(), ..Self::default() });
-        engine.is_instrumented().then(probe)
+        let tap = || Box::new(Self { dice: engine.new_dice(), ..Self::default() });
+        engine.is_instrumented().then(tap)
     }
 
     /// Whether even a local link may lose its packets.
@@ -112,12 +112,12 @@ impl<P: Platform> Sink<P::Memory> for Impaired<'_, P> {
 }
 
 /// Copies each burst, and records it on its way to a sink. So nothing is ever lent.
-struct Tap<'a, M> {
+struct Copying<'a, M> {
     recording: Option<(&'a dyn Recorder, Flow)>,
     sink: &'a mut dyn Sink<M>,
 }
 
-impl<M: Memory> Outlet<M> for Tap<'_, M> {
+impl<M: Memory> Outlet<M> for Copying<'_, M> {
     fn room(&mut self, wanted: u32) -> Option<u32> {
         self.sink.room(wanted.min(LARGEST_BURST))
     }
@@ -142,20 +142,19 @@ impl<P: Platform> Session<'_, P> {
     /// Sends what is waiting, and what was held back and is now due.
     #[cold]
     #[inline(never)]
-    pub(super) fn transmit_probed(&mut self) {
+    pub(super) fn transmit_tapped(&mut self) {
         let QueuePair { engine, number, context, .. } = self.surroundings.qp;
-        let State { transport, link, destination, probe: Some(probe), .. } = &mut *self.state
-        else {
+        let State { transport, link, destination, tap: Some(tap), .. } = &mut *self.state else {
             return;
         };
         let recording = engine.recorder().zip(destination.map(|it| it.flow));
         let peer = transport.destination_qp();
         let mut transmit = |sink: &mut dyn Sink<P::Memory>| {
-            transport.transmit(&mut self.surroundings, &mut Tap { recording, sink });
+            transport.transmit(&mut self.surroundings, &mut Copying { recording, sink });
         };
         let Some(link) = link else { return transmit(&mut Direct(Discard)) };
         loop {
-            let Probe { dice: Some(dice), faults, held, .. } = &mut **probe else {
+            let Tap { dice: Some(dice), faults, held, .. } = &mut **tap else {
                 return transmit(&mut Direct(link.open(*number)));
             };
             let (faults, now) =
@@ -176,13 +175,13 @@ impl<P: Platform> Session<'_, P> {
                 link.bounce(peer);
             }
             let now = engine.release_time();
-            if let Some(due) = probe.release(link, *number, now)
-                && probe.wake.is_none_or(|wake| wake <= now || due < wake)
+            if let Some(due) = tap.release(link, *number, now)
+                && tap.wake.is_none_or(|wake| wake <= now || due < wake)
             {
-                probe.wake = Some(due);
+                tap.wake = Some(due);
                 engine.schedule_queue_pair(*number, due);
             }
-            if !was_full || probe.held.bytes() >= MOST_HELD_BYTES {
+            if !was_full || tap.held.bytes() >= MOST_HELD_BYTES {
                 return;
             }
         }
@@ -222,9 +221,9 @@ impl<P: Platform> QueuePair<P> {
     pub fn set_faults(&self, faults: Faults) -> ferroce_types::Result<()> {
         self.engine.check_process()?;
         let mut session = self.session();
-        let probe = session.state.probe.get_or_insert_default();
-        probe.faults = Some(faults);
-        if probe.dice.replace([0, 1].map(Dice::new)).is_none() && session.state.link.is_some() {
+        let tap = session.state.tap.get_or_insert_default();
+        tap.faults = Some(faults);
+        if tap.dice.replace([0, 1].map(Dice::new)).is_none() && session.state.link.is_some() {
             // Its timers must now run, even on a local link.
             let link = session.state.link.take();
             session.set_link(link);
