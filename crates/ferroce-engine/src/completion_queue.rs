@@ -306,7 +306,7 @@ impl<P: Platform> CompletionQueue<P> {
             .fire_if(&self.source, || Some(invitation.is_some_and(|it| it.set(Readiness::Awake))));
         // A reader that was woken sooner would only run into the lock.
         drop(entries);
-        channel.events().announce();
+        self.engine.announce(channel);
     }
 
     /// Handles a completion too many. Returns whether room was made for it.

@@ -72,7 +72,12 @@ pub trait Platform: Sized + Send + Sync + 'static {
     fn knock(&self, flow: &Flow, port: u16);
     /// Sends the packets that wait for others to join them.
     fn flush(&self) {}
-    /// Sends those that completions stand for, since the program may end as soon as it sees one.
+    /// Whether the calling thread is handing over packets from the wire. Once it has sent what they
+    /// caused, it calls [`Engine::wake_readers`](crate::Engine::wake_readers).
+    fn is_reading_wire(&self) -> bool {
+        false
+    }
+    /// Sends the packets that completions stand for, since the program may end as soon as it sees one.
     fn before_completions(&self) {}
     /// The bytes that a peer's socket can be expected to hold, once the wire is open.
     fn wire_capacity(&self) -> u32;

@@ -265,6 +265,10 @@ impl Platform for Host {
         self.wire.get().inspect(|wire| wire.flush());
     }
 
+    fn is_reading_wire(&self) -> bool {
+        Wire::is_in_round()
+    }
+
     #[inline]
     fn before_completions(&self) {
         self.wire.get().inspect(|wire| wire.flush_urgent());
@@ -363,8 +367,10 @@ impl System for Host {
     #[inline(never)]
     fn receive_from_wire(engine: &Arc<Engine<Self>>, woken: bool) -> Round {
         let host = engine.platform();
+        let mut has_news = false;
         let worked = host.wire.get().is_some_and(|wire| {
             wire.receive(woken, |news| {
+                has_news = true;
                 match news {
                     News::Packets(inbox) => engine.receive(&mut lock(&host.wire_dispatch), inbox),
                     News::Closed(address, port) => engine.handle_closed_port(address, port),
@@ -376,6 +382,9 @@ impl System for Host {
                 engine.serve_turns();
             })
         });
+        if has_news {
+            engine.wake_readers();
+        }
         // Whatever comes for a program that makes no calls is likely to be one-sided.
         Round { worked, one_sided: worked, ..Round::default() }
     }

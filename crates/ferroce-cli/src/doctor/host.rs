@@ -15,7 +15,7 @@ use crate::backend::Outcome;
 use crate::library;
 use crate::peer::Spawned;
 
-/// The socket buffer that the largest congestion window needs, as the kernel reports it.
+/// The socket buffer that a fast link needs, as the kernel reports it.
 const FULL_BUFFER: u32 = 4 << 20;
 const LARGEST_MTU: u32 = 4096;
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -23,7 +23,7 @@ use self::message::PortChoice;
 pub use self::ports::{Gate, OWN_PORTS, SERVICE_PORTS, Standing, port_of_block, port_of_service};
 use self::table::{Key, Table};
 pub(crate) use self::table::{Verdict, unreachable_cause};
-use crate::{DropCause, Engine, Flow, Link, Parcel, Platform, lock};
+use crate::{CompletionChannel, DropCause, Engine, Flow, Link, Parcel, Platform, lock};
 
 /// The top byte of every mark.
 const MARK_TAG: u32 = 0xfe;
@@ -32,11 +32,18 @@ pub(crate) struct Remotes<P: Platform> {
     mark: OnceLock<u32>,
     table: Mutex<Table<P>>,
     turns: Arc<Turns>,
+    /// The channels whose readers are woken when the wire has been read.
+    unannounced: Mutex<Vec<Arc<CompletionChannel<P>>>>,
 }
 
 impl<P: Platform> Default for Remotes<P> {
     fn default() -> Self {
-        Self { mark: OnceLock::new(), table: Mutex::default(), turns: Arc::default() }
+        Self {
+            mark: OnceLock::new(),
+            table: Mutex::default(),
+            turns: Arc::default(),
+            unannounced: Mutex::default(),
+        }
     }
 }
 
@@ -51,6 +58,22 @@ impl<P: Platform> Engine<P> {
     #[inline]
     pub fn serve_turns(&self) {
         self.remotes.turns.serve(|number| self.resume(number));
+    }
+
+    /// Wakes the reader of a channel's new event. One that was woken in the middle of a round would
+    /// take the core, and have each packet acknowledged and answered by itself.
+    pub(crate) fn announce(&self, channel: &Arc<CompletionChannel<P>>) {
+        if self.platform().is_reading_wire() {
+            lock(&self.remotes.unannounced).push(Arc::clone(channel));
+        } else {
+            channel.events().announce();
+        }
+    }
+
+    /// Wakes the readers of the events that packets from the wire have caused.
+    pub fn wake_readers(&self) {
+        let channels = std::mem::take(&mut *lock(&self.remotes.unannounced));
+        channels.iter().for_each(|channel| channel.events().announce());
     }
 
     /// Handles the report of the host at `address` that nothing has a UDP port: `None` is the

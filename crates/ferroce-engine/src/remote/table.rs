@@ -16,7 +16,7 @@ use super::message::{Addressee, Kind, PortChoice, Question};
 use super::ports::{Gate, OWN_PORTS};
 use crate::{DropCause, Engine, Flow, Origin, Parcel, Platform};
 
-const LARGEST_WINDOW: u32 = 2 << 20;
+const LARGEST_WINDOW: u32 = 4 << 20;
 /// Other hosts cannot make the table larger than this.
 const MOST_REMOTES: usize = 1 << 16;
 const LEAST_SWEPT: usize = 256;

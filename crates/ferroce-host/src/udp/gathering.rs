@@ -52,6 +52,10 @@ thread_local! {
     };
 }
 
+pub fn is_in_round() -> bool {
+    HABITS.with(|habits| habits.is_receiving.get())
+}
+
 /// Updates race harmlessly, since these only guide a guess.
 #[derive(Debug, Default)]
 pub struct Gathering {

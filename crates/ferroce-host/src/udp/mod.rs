@@ -111,6 +111,11 @@ impl Wire {
         receiver.poll(self, thorough, &mut handle)
     }
 
+    /// Whether the calling thread is handling what [`receive`](Self::receive) has found.
+    pub fn is_in_round() -> bool {
+        gathering::is_in_round()
+    }
+
     /// Sends all that waits for company, since the calling thread has no more for now.
     #[inline]
     pub fn flush(&self) {

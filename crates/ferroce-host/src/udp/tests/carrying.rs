@@ -4,14 +4,15 @@ use std::net::{SocketAddr, UdpSocket};
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use ferroce_engine::{Flow, Gate, Origin, Parcel, port_of_block};
-use ferroce_transport::{Fault, Gather, Outlet, Piece};
+use ferroce_engine::{Arrival, Flow, Gate, Inbox, Origin, Parcel, port_of_block};
+use ferroce_transport::{Fault, Gather, Outlet, Payload, Piece};
 use ferroce_types::{Errno, Mtu, RemoteAddress, Tag};
 use ferroce_wire::icrc::PseudoHeader;
 use ferroce_wire::{Header, Operation, Psn, packet};
-use rustix::net::{AddressFamily, Protocol, RecvFlags, SocketType};
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketType};
 
 use super::{Constant, FAMILIES, datagram, drain, expect, flow, open, send};
+use crate::descriptor::Descriptor;
 use crate::testing::{Lab, eventually, ip};
 use crate::udp::{News, WireLink, port_from, system};
 
@@ -244,4 +245,65 @@ fn the_port_setting_is_checked() {
     for setting in ["0", "65536", "roce"] {
         assert_eq!(port_from(setting.as_ref()).unwrap_err().errno(), Errno::EINVAL);
     }
+}
+
+#[test]
+fn what_a_round_causes_leaves_in_one_datagram_and_before_any_completion_is_seen() {
+    let (here, there) = Lab::pair(1500);
+    let (sender, flow) = (open(&here), flow(FAMILIES[0]));
+    let socket = there.enter(|| UdpSocket::bind("0.0.0.0:4791")).unwrap().unwrap();
+    let link = super::link(&sender, &flow).unwrap();
+    let statistics = || here.run("cat /proc/thread-self/net/snmp");
+    let before = statistics();
+    link.0.sender.round(|| {
+        for number in 1..=20 {
+            let header = Header { destination_qp: number, ..write(0) };
+            link.open(number).transmit(&header, Mtu::Bytes1024, 0, Pieces(&pattern(0), 0)).unwrap();
+        }
+        assert_eq!(sender.counters().sent, 0);
+        // Another thread takes a completion.
+        std::thread::scope(|scope| drop(scope.spawn(|| sender.flush_urgent())));
+        assert_eq!(sender.counters().sent, 20);
+    });
+    (0..20).for_each(|_| assert!(socket.recv(&mut [0; 100]).unwrap() > 0));
+    let datagrams = |table: &str| {
+        let row = table.lines().rfind(|line| line.starts_with("Udp: ")).unwrap();
+        row.split(' ').nth(4).unwrap().parse::<u32>().unwrap()
+    };
+    assert_eq!(datagrams(&statistics()) - datagrams(&before), 1);
+}
+
+#[test]
+fn the_packets_of_a_message_are_merged_up_to_a_damaged_one() {
+    let (here, there) = Lab::pair(1500);
+    let (receiver, data) = (open(&there), pattern(6 * 256));
+    let socket = here.enter(|| UdpSocket::bind("192.0.2.1:50000")).unwrap().unwrap();
+    let socket = Descriptor::from(std::os::fd::OwnedFd::from(socket));
+    system::set_number(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 256 + 16).unwrap();
+    let ends: [SocketAddr; 2] = ["192.0.2.1:50000", "192.0.2.2:4791"].map(|it| it.parse().unwrap());
+    let message = Header { operation: Operation::Send, tag: Tag::None, ..write(0) };
+    let mut bytes = Vec::new();
+    for (index, part) in (0..).zip(data.0.chunks(256)) {
+        let mut packet = packet::emit(&packet::cut(&message, index, 6), part);
+        PseudoHeader::new(ends[0], ends[1], packet.len()).seal(index as u16, &mut packet);
+        packet[100] ^= u8::from(index == 3);
+        bytes.extend(packet);
+    }
+    rustix::net::sendto(&socket, &bytes, SendFlags::empty(), &ends[1]).unwrap();
+    let mut bursts = Vec::new();
+    eventually(|| {
+        receiver.receive(true, |news| {
+            let News::Packets(inbox) = news else { return };
+            while Inbox::<Constant>::destination(inbox).is_some() {
+                Inbox::<Constant>::merge(inbox);
+                let Arrival { header, payload, .. } = Inbox::<Constant>::peek(inbox).unwrap();
+                let mut read = vec![0; payload.length() as usize];
+                Payload::<Constant>::read(&payload, &mut read).unwrap();
+                bursts.push((header.first, header.last, read));
+                Inbox::<Constant>::advance(inbox);
+            }
+        })
+    });
+    let expected = [(true, false, data.0[..768].to_vec()), (false, true, data.0[1024..].to_vec())];
+    assert!(bursts == expected && receiver.counters().damaged == 1);
 }
