@@ -122,6 +122,12 @@ impl<M: Memory> Regions<M> {
         }
     }
 
+    /// Whether peers cannot write an entry's region.
+    pub fn is_private(&self, sge: &Sge) -> bool {
+        let open = Access::REMOTE_WRITE | Access::REMOTE_ATOMIC | Access::WINDOW_BIND;
+        self.by_key.get(&sge.key).is_some_and(|region| !region.access.intersects(open))
+    }
+
     pub fn span_of(&self, sge: &Sge) -> Option<Span> {
         self.by_key.get(&sge.key)?.span_of(sge)
     }
@@ -213,7 +219,8 @@ impl<M: Memory> Regions<M> {
 
     /// A hash of what the entries hold now.
     pub fn digest(&self, sges: &[Sge]) -> Option<u64> {
-        let (mut hasher, mut page) = (FxHasher::default(), [0; PAGE as usize]);
+        let longest = sges.iter().map(|sge| u64::from(sge.length)).max().unwrap_or(0);
+        let (mut hasher, mut page) = (FxHasher::default(), vec![0; longest.min(PAGE) as usize]);
         for sge in sges.iter().filter(|sge| sge.length > 0) {
             let length = u64::from(sge.length);
             let last = (length - 1) / PAGE;

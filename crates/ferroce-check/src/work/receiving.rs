@@ -110,7 +110,8 @@ impl<M: Memory, A: Clone> Work<M, A> {
         let spans = sges.iter().filter_map(check);
         let span = spans.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end));
         let (span, first) = (span.unwrap_or_default(), sges.first().copied().unwrap_or_default());
-        let is_watched = self.hostile.as_mut().is_some_and(|hostile| hostile.count(site));
+        let is_watched = self.hostile.as_mut().is_some_and(|hostile| hostile.count(site))
+            && self.regions.is_private(&first);
         let snapshot = (is_watched && self.writers(&span) == 0).then(|| self.snapshot(&first));
         Receive { id, site, first, span, snapshot: snapshot.flatten() }
     }

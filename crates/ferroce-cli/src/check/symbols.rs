@@ -25,7 +25,7 @@ impl Line {
     fn is_plumbing(&self) -> bool {
         let is_our_crate = |folder: &str| {
             let name = folder.trim_end_matches(|it: char| it.is_ascii_digit() || ".-".contains(it));
-            ["", "-engine", "-host", "-check", "-socket"]
+            ["", "-engine", "-host", "-check", "-cm", "-transport", "-socket"]
                 .map(Some)
                 .contains(&name.strip_prefix("ferroce"))
         };

@@ -82,7 +82,7 @@ impl Client {
         let mtu = id.paths()?.first().map_or(0, |path| path.mtu.bytes());
         writeln!(io::stdout(), "  route resolved   {time}  MTU {mtu}")?;
 
-        let completions = context.create_completion_queue(2)?;
+        let completions = context.create_completion_queue(32)?;
         let options = QpOptions::new(QpType::Rc, &completions);
         let queue_pair = id.create_queue_pair(&context.create_domain()?, &options)?;
         let greeting = format!("{GREETING}{kind}");

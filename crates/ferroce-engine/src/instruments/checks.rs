@@ -87,13 +87,17 @@ impl<P: Platform> Engine<P> {
         numbers.into_iter().filter_map(|it| self.queue_pair(it)).for_each(|qp| qp.release(all));
     }
 
+    pub(crate) fn release_all_held(&self) {
+        self.release_held(self.check(|it| it.work.holding()).unwrap_or_default(), true);
+    }
+
     pub(crate) fn handle_check_timers(&self) {
         self.release_held(self.check(|it| it.work.handle_time()).unwrap_or_default(), false);
     }
 
     /// Sends what is still held as the process ends, and reports what it has not destroyed.
     pub(crate) fn finish_checks(&self) {
-        self.release_held(self.check(|it| it.work.holding()).unwrap_or_default(), true);
+        self.release_all_held();
         self.check(Checker::finish);
     }
 }

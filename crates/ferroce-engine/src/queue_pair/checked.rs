@@ -65,9 +65,10 @@ impl<P: Platform> QueuePair<P> {
             Some((checker.work.stall(self.number)?, Arc::clone(checker.work.witness())))
         });
         if let Some((time, witness)) = stall.flatten() {
-            self.release(true);
+            self.engine.release_all_held();
             P::expect_sleep(&self.engine);
             witness.pause(time);
+            P::progress(&self.engine, false);
         }
     }
 

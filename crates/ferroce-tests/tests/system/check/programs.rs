@@ -26,3 +26,21 @@ fn debians_programs_draw_no_finding() {
         }
     }
 }
+
+/// The command is itself a program on the `ferroce` crate.
+#[test]
+fn rust_programs_are_checked_too() {
+    let (one, two) = Host::pair(1500);
+    let ferroce = ferroce_tests::ferroce_binary();
+    let server = check(&one, "--json", &format!("{ferroce} ping --listen")).serve();
+    for client in [&one, &two] {
+        let output = check(client, "", &format!("{ferroce} ping {}", one.ipv4())).succeeds();
+        assert!(output.stderr.contains(" in 1 process"), "{output}");
+    }
+    server.signal(ferroce_tests::Signal::TERM);
+    let output = server.wait();
+    assert!(super::findings(&output).iter().all(|it| it["level"] == "suspect"), "{output}");
+
+    let output = check(&one, "--json", &format!("{ferroce} ping 127.0.0.1")).output();
+    assert_eq!(super::findings(&output)[0]["rule"], "loopback", "{output}");
+}
