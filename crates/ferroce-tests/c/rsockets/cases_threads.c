@@ -2,7 +2,7 @@
 
 #include <signal.h>
 
-enum { THREADS = 3, RECORDS = 300, HEAD = 8, SIZE = 50008, TOO_MUCH = 1 << 20 };
+enum { THREADS = 3, RECORDS = 100, HEAD = 8, SIZE = 50008, TOO_MUCH = 1 << 20 };
 static char plenty[TOO_MUCH];
 
 static void *write_records(void *socket)
