@@ -2,12 +2,11 @@
 //!
 //! Each looks at the path's names, and calls the real function.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
 use std::os::unix::ffi::OsStrExt;
 
 use super::path::is_candidate;
 use super::{count, locate, store, tree};
-use crate::call;
 use crate::process::{cancellable_for_program, stand_ins};
 
 type Path = *const c_char;
@@ -18,14 +17,10 @@ const HERE: c_int = libc::AT_FDCWD;
 /// Runs `real` on the place where `path` really is. It must be null, or a C string.
 #[inline(always)]
 unsafe fn at<T>(folder: c_int, path: Path, real: impl FnOnce(Path) -> T) -> T {
-    #[cold]
-    fn redirect(folder: c_int, path: &CStr) -> Option<CString> {
-        call::run(|| locate(folder, path)).ok().flatten()
-    }
     // SAFETY: the caller's promise.
     let given = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) });
     let moved =
-        given.filter(|path| is_candidate(path.to_bytes())).and_then(|it| redirect(folder, it));
+        given.filter(|path| is_candidate(path.to_bytes())).and_then(|it| locate(folder, it));
     real(moved.as_deref().map_or(path, CStr::as_ptr))
 }
 
@@ -35,8 +30,10 @@ unsafe fn opening<T>(folder: c_int, path: Path, real: impl FnOnce(Path) -> T) ->
     // SAFETY: the caller's promise, which holds for the new path too.
     unsafe {
         at(folder, path, |path| {
-            if !path.is_null() && tree::counter_at(CStr::from_ptr(path).to_bytes()).is_some() {
-                call::void(|| count(folder, CStr::from_ptr(path)));
+            if !path.is_null()
+                && let Some(counter) = tree::counter_at(CStr::from_ptr(path).to_bytes())
+            {
+                count(folder, CStr::from_ptr(path), &counter);
             }
             real(path)
         })

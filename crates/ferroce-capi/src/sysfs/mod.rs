@@ -21,23 +21,25 @@ use ferroce_types::{Error, Result, ensure};
 
 use crate::call::{self, Required};
 
-/// Where `given` really is, if it is one of ours. A relative one starts at `folder`.
-fn locate(folder: c_int, given: &CStr) -> Result<Option<CString>> {
-    let Some(spelled) = absolute(folder, given) else { return Ok(None) };
+/// Where `given` really is, if it is one of ours. A relative one starts at `folder`. Others, such as
+/// a compiler's `infiniband/verbs.h`, must not count as the program's first RDMA call.
+#[cold]
+fn locate(folder: c_int, given: &CStr) -> Option<CString> {
+    let spelled = absolute(folder, given)?;
     let path = path::plain(&spelled);
     let root = if path::is_of_devices(&path) {
-        root_of_devices()?
+        call::run(root_of_devices).ok()?
     } else if path.starts_with(path::PCI_BUS) && rustix::fs::stat(path::PCI_BUS).is_err() {
-        store::provide(&tree::empty_pci_bus())?
+        call::run(|| store::provide(&tree::empty_pci_bus())).ok()?
     } else if spelled.ancestors().any(|part| path::is_of_devices(&path::plain(part))) {
         // It leaves our folders again, which the kernel would not find on the way.
         PathBuf::new()
     } else {
-        return Ok(None);
+        return None;
     };
     let end: &[u8] = if given.to_bytes().ends_with(b"/") { b"/" } else { b"" };
-    Ok(CString::new([&root.into_os_string().into_vec(), path.as_os_str().as_bytes(), end].concat())
-        .ok())
+    CString::new([&root.into_os_string().into_vec(), path.as_os_str().as_bytes(), end].concat())
+        .ok()
 }
 
 fn absolute(folder: c_int, given: &CStr) -> Option<PathBuf> {
@@ -68,16 +70,18 @@ fn root_of_devices() -> Result<PathBuf> {
 }
 
 /// Brings a file up to date that is about to be opened, if it is a counter of ours.
-fn count(folder: c_int, given: &CStr) -> Result<()> {
-    let Some(file) = absolute(folder, given) else { return Ok(()) };
+#[cold]
+fn count(folder: c_int, given: &CStr, counter: &tree::Counter) {
+    let Some(file) = absolute(folder, given) else { return };
     let shown = store::shown_as(&path::plain(&file)).unwrap_or_default();
-    let Ok(within) = shown.strip_prefix("/sys/class/infiniband") else { return Ok(()) };
-    let devices = ferroce_host::engine()?.devices();
-    let device = devices.iter().find(|device| within.starts_with(device.name()));
-    let (Some(device), Some(counter)) = (device, tree::counter_at(given.to_bytes())) else {
-        return Ok(());
-    };
-    store::replace(&file, counters::read(device)?[counter.index] / counter.unit)
+    let Ok(within) = shown.strip_prefix("/sys/class/infiniband") else { return };
+    call::void(|| {
+        let devices = ferroce_host::engine()?.devices();
+        let Some(device) = devices.iter().find(|it| within.starts_with(it.name())) else {
+            return Ok(());
+        };
+        store::replace(&file, counters::read(device)?[counter.index] / counter.unit)
+    });
 }
 
 #[unsafe(no_mangle)]
