@@ -281,9 +281,18 @@ impl<P: Platform> QueuePair<P> {
         if state.scheduled.take_if(|own| *own == scheduled).is_some() {
             state.transport.handle_timer(surroundings);
             if let Some(peer) = state.destination.filter(|_| state.transport.is_unanswered()) {
-                self.engine.ask_after(&peer.flow, state.transport.destination_qp());
+                self.engine.ask_after(&peer.flow, self.number, state.transport.destination_qp());
             }
             session.settle_migration();
+        }
+    }
+
+    /// Handles the word of the process at `address` that it has destroyed the queue pair `peer`.
+    pub(crate) fn handle_peer_gone(&self, address: std::net::IpAddr, peer: u32) {
+        let Session { state, surroundings, .. } = &mut self.settled_session();
+        let is_there = state.destination.is_some_and(|it| it.flow.destination == address);
+        if is_there && state.transport.destination_qp() == peer {
+            state.transport.give_up(surroundings);
         }
     }
 

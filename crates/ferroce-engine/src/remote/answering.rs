@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::message::{Addressee, Kind, Message, PortChoice, Question};
 use super::ports::Gate;
 use super::table::Key;
+use crate::blocks::block_of;
 use crate::{DropCause, Engine, Flow, Link, Origin, Parcel, Platform, lock};
 
 /// An answer that took longer has waited for a stopped process, and says nothing about the path.
@@ -40,6 +41,9 @@ impl<P: Platform> Engine<P> {
             return self.drops().count(DropCause::Malformed);
         };
         let back = Flow { hop_limit: HOP_LIMIT, ..parcel.flow.reversed() };
+        if matches!(message.kind, Kind::PairQuestion | Kind::PairGone) {
+            return self.handle_pair_message(&back, &message);
+        }
         if message.kind != Kind::Question {
             return self.handle_answer(&back, &message);
         }
@@ -76,6 +80,20 @@ impl<P: Platform> Engine<P> {
         }
     }
 
+    fn handle_pair_message(&self, back: &Flow, message: &Message) {
+        let Message { kind, block, question, .. } = *message;
+        let (asker, subject) = ((question.token >> 32) as u32, question.token as u32);
+        if kind == Kind::PairGone {
+            self.queue_pair(asker)
+                .iter()
+                .for_each(|qp| qp.handle_peer_gone(back.destination, subject));
+        } else if self.owns_block(block_of(subject)) && self.queue_pair(subject).is_none() {
+            let way =
+                if message.standing.has_standard_port { question.way } else { PortChoice::Own };
+            self.say(back, Addressee::Block(block), way, Kind::PairGone, question);
+        }
+    }
+
     fn handle_answer(&self, back: &Flow, message: &Message) {
         let Message { kind, block, mark, standing, question } = *message;
         let Question { subject, way, token, asked_at } = question;
@@ -105,7 +123,7 @@ impl<P: Platform> Engine<P> {
             table.update(self, Key::of(back, addressee), |remote| match kind {
                 Kind::Absent => remote.contact.handle_absence(now),
                 Kind::Private => remote.contact.handle_private(),
-                Kind::Here | Kind::Question => {
+                Kind::Here | Kind::Question | Kind::PairQuestion | Kind::PairGone => {
                     if !remote.contact.has_answered() && now - asked_at < LONGEST_ROUND_TRIP {
                         remote.path.handle_round_trip(now - asked_at);
                     }

@@ -59,6 +59,10 @@ pub(super) enum Kind {
     Absent,
     /// The same: it is another user's, and has no share of the standard port.
     Private,
+    /// "Is my queue pair's peer still there?" The token has both numbers, the asker's first.
+    PairQuestion,
+    /// "It has been destroyed."
+    PairGone,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,7 +129,15 @@ impl Message {
         let block = block_of(header.source_qp);
         let is_sound = header.qkey == QKEY && (is_service || number < NOBODY) && block < NOBODY;
         is_sound.then_some(Self {
-            kind: *[Kind::Question, Kind::Here, Kind::Absent, Kind::Private].get(kind as usize)?,
+            kind: *[
+                Kind::Question,
+                Kind::Here,
+                Kind::Absent,
+                Kind::Private,
+                Kind::PairQuestion,
+                Kind::PairGone,
+            ]
+            .get(kind as usize)?,
             block,
             mark: u32::from_be_bytes(mark),
             standing: Standing { has_standard_port, is_first, has_witness },

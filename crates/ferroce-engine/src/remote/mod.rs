@@ -19,9 +19,9 @@ use ferroce_transport::{Outlet, Path, Turns};
 use ferroce_types::{Instant, QpType, Result};
 
 pub(crate) use self::message::Addressee;
-use self::message::PortChoice;
+use self::message::{Kind, PortChoice, Question};
 pub use self::ports::{Gate, OWN_PORTS, SERVICE_PORTS, Standing, port_of_block, port_of_service};
-use self::table::{Key, Table};
+use self::table::{Key, Remote, Table};
 pub(crate) use self::table::{Verdict, unreachable_cause};
 use crate::{CompletionChannel, DropCause, Engine, Flow, Link, Parcel, Platform, lock};
 
@@ -192,9 +192,29 @@ impl<P: Platform> Engine<P> {
 
     /// Finds out why the queue pair `peer` at the end of `flow` does not answer.
     #[cold]
-    pub(crate) fn ask_after(&self, flow: &Flow, peer: u32) {
-        let (key, now) = (Key::of(flow, Addressee::of_queue_pair(peer)), self.platform().now());
-        lock(&self.remotes.table).update(self, key, |remote| remote.contact.handle_silence(now));
+    pub(crate) fn ask_after(&self, flow: &Flow, own: u32, peer: u32) {
+        let (subject, now) = (Addressee::of_queue_pair(peer), self.platform().now());
+        let mut way = None;
+        lock(&self.remotes.table).update(
+            self,
+            Key::of(flow, subject),
+            |Remote { contact, .. }| {
+                contact.handle_silence(now);
+                let ways = [PortChoice::Standard, PortChoice::Own].into_iter();
+                way = ways.filter(|_| contact.has_answered()).find(|way| contact.trusts(*way));
+            },
+        );
+        // A process that lives may have destroyed the queue pair, as MPI's ranks do at their end.
+        if let Some(way) = way {
+            let token = u64::from(own) << 32 | u64::from(peer);
+            self.say(
+                flow,
+                subject,
+                way,
+                Kind::PairQuestion,
+                Question { subject, way, token, asked_at: now },
+            );
+        }
     }
 
     /// Has [`serve_turns`](Self::serve_turns) called soon if it is due, for a caller that holds a lock.

@@ -5,7 +5,7 @@ use ferroce_sim::Tuning;
 use ferroce_types::CompletionStatus::*;
 use ferroce_types::{Access, AsyncEventKind, Errno, Mtu, QpState, QpType, SendFlags, Sge};
 
-use crate::pair::{AGES, MOMENT, OPEN, Pair, SEND, WAYS, only, pattern, post, statuses};
+use crate::pair::{AGES, MOMENT, OPEN, Pair, SEND, WAYS, Way, only, pattern, post, statuses};
 
 #[test]
 fn a_message_longer_than_its_receive_fails_at_both_ends_and_flushes_the_rest() {
@@ -99,11 +99,23 @@ fn path_mtus_that_differ_give_an_error_and_no_wrong_data() {
 }
 
 #[test]
-fn a_peer_that_is_in_error_reset_destroyed_or_dead_exhausts_the_retries() {
-    let endings: [fn(&mut Pair); 4] = [
+fn another_host_says_that_it_has_destroyed_the_peer() {
+    for way in WAYS {
+        let mut pair = Pair::reliable(way);
+        pair.simulation.run(MOMENT);
+        pair.server.qp.destroy().unwrap();
+        pair.post(SEND, &[]);
+        // The retries take 540 ms.
+        pair.simulation.run(if way == Way::Wire { 20 } else { 60 } * MOMENT);
+        assert_eq!(statuses(&pair.client), [RetryExceeded]);
+    }
+}
+
+#[test]
+fn a_peer_that_is_in_error_reset_or_dead_exhausts_the_retries() {
+    let endings: [fn(&mut Pair); 3] = [
         |pair| pair.server.move_to(QpState::Error).unwrap(),
         |pair| pair.server.move_to(QpState::Reset).unwrap(),
-        |pair| pair.server.qp.destroy().unwrap(),
         |pair| pair.simulation.kill(1),
     ];
     for (way, end) in WAYS.into_iter().flat_map(|way| endings.map(|end| (way, end))) {

@@ -62,6 +62,14 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         }
     }
 
+    /// Ends the wait for a peer that is known to be destroyed, as its retries would have.
+    pub fn give_up(&mut self, environment: &mut impl Environment<Memory = M, Address = A>) {
+        if self.is_unanswered() && self.requester.acknowledged != self.requester.highest {
+            let cause = "the peer's queue pair has been destroyed";
+            self.fail_oldest(environment, CompletionStatus::RetryExceeded, cause);
+        }
+    }
+
     /// Whether the peer has been silent for longer than one lost packet explains.
     pub fn is_unanswered(&self) -> bool {
         self.requester.recovery.is_unanswered()

@@ -39,8 +39,10 @@ fn run_job(prefix: &str, launcher: impl Fn(&str) -> String) {
         let job = job.env("TMPDIR", scratch(&one)).env("XDG_CACHE_HOME", "/dev/shm/cache");
         let output = job.env("FERROCE_LOG", "warn").limit_seconds(300).succeeds();
         assert_eq!(output.stdout, "8 ranks, 0 wrong elements\n", "{output}");
-        // Open MPI wonders at the shell of the user `nobody`.
-        assert!(output.stderr.lines().all(|line| line.contains("unhandled shell")), "{output}");
+        // Open MPI wonders at the shell of the user `nobody`, and a last flush may find its peer gone.
+        let is_harmless =
+            |line: &str| line.contains("unhandled shell") || line.ends_with("has been destroyed");
+        assert!(output.stderr.lines().all(is_harmless), "{output}");
     };
     run(format!("{}:8", one.ipv4()));
     assert!(carried(&one) - before[0] < CROSSING / 8, "one host's ranks left their shared memory");
