@@ -61,6 +61,8 @@ struct Entries {
     queue: Fifo<Completion>,
     capacity: u32,
     overrun: bool,
+    /// While the program takes it for empty: whether a solicited completion has come since.
+    unseen: Option<bool>,
     /// That of the one peer that may fire it.
     invitation: Option<Arc<dyn Invitation>>,
 }
@@ -95,6 +97,7 @@ impl<P: Platform> Context<P> {
                 queue: Fifo::default(),
                 capacity,
                 overrun: false,
+                unseen: Some(false),
                 invitation: None,
             }),
             timestamps: setup.timestamps,
@@ -161,6 +164,7 @@ impl<P: Platform> CompletionQueue<P> {
         let count = most.min(queue.len());
         (0..count).for_each(|_| queue.pop().into_iter().for_each(&mut take));
         self.occupied.store(!queue.is_empty(), Ordering::Release);
+        entries.unseen = entries.queue.is_empty().then_some(false);
         drop(entries);
         self.engine.platform().before_completions();
         Ok(count)
@@ -181,8 +185,23 @@ impl<P: Platform> CompletionQueue<P> {
                 self.invite(if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY }, None)
             }
         }
+        if self.occupied.load(Ordering::Acquire) && !self.engine.is_hostile() {
+            self.fire_for_unseen();
+        }
         P::expect_sleep(&self.engine);
         if self.checked.is_some() { self.arm_checked() } else { Ok(()) }
+    }
+
+    /// Fires for what came between an empty poll and the arming. The specification does not ask for
+    /// that, but NVIDIA's adapters do it, and UCX sleeps with no further poll.
+    #[inline(never)]
+    fn fire_for_unseen(&self) {
+        let entries = self.entries.lock();
+        let was_polled = self.poller() != Poller::ANY;
+        if let Some(solicited) = entries.unseen.filter(|_| was_polled && !entries.queue.is_empty())
+        {
+            self.notify(entries, solicited);
+        }
     }
 
     /// Arms it, and puts `invitation` in the place of the last.
@@ -289,8 +308,11 @@ impl<P: Platform> CompletionQueue<P> {
     }
 
     #[inline(always)]
-    fn notify(&self, entries: BriefGuard<'_, Entries>, solicited: bool) {
+    fn notify(&self, mut entries: BriefGuard<'_, Entries>, solicited: bool) {
         self.occupied.store(true, Ordering::Release);
+        if solicited && entries.unseen.is_some() {
+            entries.unseen = Some(true);
+        }
         let needed = if solicited { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY };
         if self.armed.load(Ordering::Relaxed) >= needed {
             self.fire(entries);
@@ -298,8 +320,9 @@ impl<P: Platform> CompletionQueue<P> {
     }
 
     #[inline(never)]
-    fn fire(&self, entries: BriefGuard<'_, Entries>) {
+    fn fire(&self, mut entries: BriefGuard<'_, Entries>) {
         let Some(channel) = &self.channel else { return };
+        entries.unseen = None;
         self.armed.store(UNARMED, Ordering::Relaxed);
         let invitation = entries.invitation.as_ref();
         channel

@@ -106,3 +106,22 @@ fn a_token_has_its_event_though_the_queue_pair_is_reset_first() {
     talk.pair.server.move_to(QpState::Reset).unwrap();
     talk.take_event();
 }
+
+#[test]
+fn arming_fires_for_what_came_since_an_empty_poll_and_not_for_what_has_had_its_event() {
+    let mut talk = Talk::new();
+    talk.pair.server.context.engine().platform().switch_to(0);
+    (0..2).for_each(|_| talk.pair.server.post_receive(1, &[talk.memory.whole()]).unwrap());
+    (0..2).for_each(|_| talk.send());
+    talk.take_event();
+    talk.pair.server.completions.arm(true).unwrap();
+    assert_eq!((statuses(&talk.pair.server).len(), talk.pair.server.poll().len()), (2, 0));
+    talk.send();
+    talk.pair.simulation.run(MOMENT);
+    talk.pair.server.completions.arm(true).unwrap();
+    assert!(!talk.is_readable(), "the message is not solicited");
+    talk.pair.server.completions.arm(false).unwrap();
+    talk.take_event();
+    talk.pair.server.completions.arm(false).unwrap();
+    assert!(!talk.is_readable());
+}

@@ -25,6 +25,7 @@ fn ucx(transport: &str) {
             format!("{direct} -t am_lat"),
             format!("{direct} -t am_bw -D zcopy -s 512"),
             format!("{layered} -t tag_lat"),
+            format!("{layered} -t tag_lat -E sleep"),
             format!("{layered} -t tag_bw -s 1000000"),
         ] {
             let output = pair(server, client, &line);
