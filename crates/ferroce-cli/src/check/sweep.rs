@@ -129,7 +129,9 @@ fn judge(session: &mut Session, call: &Call<'_>, ending: &Ending) -> bool {
     let goes_on = journal.records.contains(&Record::Tidied) || ending.status.success();
     let mut leaks = Vec::new();
     for (finding, count) in standing(journal) {
-        if finding.rule.proof() != Proof::Seen || report.has(finding) {
+        // The checker never sees a poll that was made to fail.
+        let is_our_doing = finding.rule == Rule::MissedWakeup && *function == "ibv_poll_cq";
+        if finding.rule.proof() != Proof::Seen || is_our_doing || report.has(finding) {
             continue;
         }
         if matches!(finding.rule, Rule::Leak | Rule::LeftAtExit | Rule::DestroyOrder) {
