@@ -8,7 +8,7 @@ use ferroce_check::{Kind, Object};
 use ferroce_types::{Instant, Result};
 
 use crate::lifetime::Lifetime;
-use crate::{Context, Engine, EventQueue, EventSource, Platform, lock};
+use crate::{Context, Engine, EventQueue, EventSource, Invitation, Platform, lock};
 
 /// How long a peer may take to give the token that it owes.
 const PATIENCE: Duration = Duration::from_millis(200);
@@ -17,6 +17,8 @@ const PATIENCE: Duration = Duration::from_millis(200);
 pub struct CompletionChannel<P: Platform> {
     context: Arc<Context<P>>,
     events: EventQueue<P, Arc<EventSource>>,
+    /// Those by which peers may raise its signal.
+    invitations: Mutex<Vec<Weak<dyn Invitation>>>,
     pub(crate) lifetime: Lifetime,
 }
 
@@ -36,8 +38,8 @@ impl<P: Platform> Context<P> {
     pub fn create_channel(self: &Arc<Self>) -> Result<Arc<CompletionChannel<P>>> {
         self.check_usable()?;
         let (context, events) = (Arc::clone(self), EventQueue::new(self.engine())?);
-        let channel =
-            Arc::new(CompletionChannel { context, events, lifetime: Lifetime::default() });
+        let (invitations, lifetime) = Default::default();
+        let channel = Arc::new(CompletionChannel { context, events, invitations, lifetime });
         self.engine()
             .check(|it| it.add(Object::of(&*channel), Kind::Channel, [Object::of(&**self)]));
         Ok(channel)
@@ -80,6 +82,24 @@ impl<P: Platform> CompletionChannel<P> {
         }
     }
 
+    /// Notes that a peer has got its signal.
+    pub(crate) fn add_invitation(&self, invitation: &Arc<dyn Invitation>) {
+        let mut invitations = lock(&self.invitations);
+        if invitations.len() == invitations.capacity() {
+            invitations.retain(|it| it.strong_count() > 0);
+        }
+        invitations.push(Arc::downgrade(invitation));
+    }
+
+    fn mend(&self) -> bool {
+        // These may be the last holds on a link, so they outlast the locks.
+        let mut called_off = Vec::new();
+        self.events.mend(|| {
+            called_off.extend(lock(&self.invitations).iter().filter_map(Weak::upgrade));
+            called_off.iter().for_each(|it| it.call_off());
+        })
+    }
+
     fn watch(self: &Arc<Self>) {
         let engine = self.context.engine();
         let deadline = engine.platform().now() + PATIENCE;
@@ -94,7 +114,7 @@ impl<P: Platform> Engine<P> {
         let watched = &self.watched_channels.0;
         let next_due = || lock(watched).pop_front_if(|(deadline, _)| *deadline <= now);
         let due = std::iter::from_fn(next_due).filter_map(|(_, channel)| channel.upgrade());
-        due.filter(|channel| channel.events.mend()).for_each(|channel| channel.watch());
+        due.filter(|channel| channel.mend()).for_each(|channel| channel.watch());
         let next = lock(watched).front().map(|(deadline, _)| *deadline);
         next.into_iter().for_each(|deadline| self.platform().wake_at(deadline));
     }

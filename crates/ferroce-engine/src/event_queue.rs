@@ -119,11 +119,12 @@ impl<P: Platform, T> EventQueue<P, T> {
         self.is_shared.load(Ordering::Acquire)
     }
 
-    /// Gives the tokens that a peer has long owed, since it may be stopped or dead. Returns whether
-    /// to do this again in a while.
-    pub(crate) fn mend(&self) -> bool {
+    /// Gives the tokens that a peer has long owed, since it may be stopped or dead. `call_off` sees
+    /// to it that the peer no longer does. Returns whether to do this again in a while.
+    pub(crate) fn mend(&self, call_off: impl FnOnce()) -> bool {
         let state = &mut *lock(&self.state);
         if state.expected.take().is_some_and(|expected| state.departed < expected) {
+            call_off();
             _ = (0..state.tokens).all(|_| self.signal.lower());
             (0..state.tokens).for_each(|_| self.signal.raise());
         } else if state.tokens > 0 {

@@ -121,6 +121,8 @@ pub trait Invitation: Send + Sync {
     /// Changes what it says. Returns whether the peer has taken it up since it was last armed: then
     /// the peer gives the signal one token.
     fn set(&self, readiness: Readiness) -> bool;
+    /// A token that the peer owes and has not yet given will not come. Dropping it does the same.
+    fn call_off(&self);
 }
 
 /// What an [`Invitation`] says.

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -354,8 +355,8 @@ impl System for Host {
         self.wakers.kick();
     }
 
-    fn ring(bell: &Bell) {
-        bell.ring();
+    fn ring(bell: &Bell, tokens: &AtomicU64) {
+        bell.ring(tokens);
     }
 
     fn poll_timers(engine: &Arc<Engine<Self>>) {

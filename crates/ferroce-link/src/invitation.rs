@@ -3,6 +3,9 @@
 //! The receiver passes its completion channel's descriptor, the *bell*, to the peer of one queue
 //! pair. While that queue pair's next message is sure to fire the armed completion queue, a shared
 //! word says so. The sender claims the word before it publishes the message, and then rings.
+//!
+//! The kernel reads how many tokens a ring gives from a second shared word. So the receiver can call
+//! off the ring of a sender that is held up, which would else make the descriptor readable for nothing.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -79,13 +82,19 @@ impl<S: System> ferroce_engine::Invitation for Invitation<S> {
             Readiness::Awake => self.ticket.word(AWAKE),
             Readiness::Armed => self.ticket.word(ARMED),
         };
-        let before = self.peer.control().invitation(true, self.ticket.slot).swap(word, SeqCst);
-        before == self.ticket.word(CLAIMED)
+        let [state, _] = self.peer.control().invitation(true, self.ticket.slot);
+        state.swap(word, SeqCst) == self.ticket.word(CLAIMED)
+    }
+
+    fn call_off(&self) {
+        let [_, tokens] = self.peer.control().invitation(true, self.ticket.slot);
+        tokens.store(0, SeqCst);
     }
 }
 
 impl<S: System> Drop for Invitation<S> {
     fn drop(&mut self) {
+        ferroce_engine::Invitation::call_off(self);
         lock(&self.peer.slots).free.push(self.ticket.slot);
     }
 }
@@ -102,13 +111,23 @@ impl<S: System> Guest<S> {
     /// Whether it falls to this sender to ring for the message that it publishes next.
     pub fn claim(&self) -> bool {
         let [armed, claimed] = [ARMED, CLAIMED].map(|state| self.ticket.word(state));
-        let word = self.control.invitation(false, self.ticket.slot);
-        word.compare_exchange(armed, claimed, SeqCst, Relaxed).is_ok()
+        let [state, tokens] = self.control.invitation(false, self.ticket.slot);
+        if state.load(SeqCst) != armed {
+            return false;
+        }
+        tokens.store(1, Relaxed);
+        state.compare_exchange(armed, claimed, SeqCst, Relaxed).is_ok()
+    }
+
+    /// Gives the token for a claim, unless that has been called off.
+    pub fn ring(&self) {
+        let [_, tokens] = self.control.invitation(false, self.ticket.slot);
+        S::ring(&self.bell, tokens);
     }
 
     /// Whether the receiver's program is about to look at what has been published.
     pub fn is_expected(&self) -> bool {
-        let word = self.control.invitation(false, self.ticket.slot).load(Relaxed);
+        let word = self.control.invitation(false, self.ticket.slot)[0].load(Relaxed);
         word == self.ticket.word(AWAKE) || word == self.ticket.word(CLAIMED)
     }
 }

@@ -217,7 +217,7 @@ fn wake_peer<S: System>(
 ) {
     let is_spared = may_spare && guest.is_some_and(Guest::is_expected);
     if let Some(guest) = guest.filter(|_| has_claimed) {
-        S::ring(&guest.bell);
+        guest.ring();
     }
     if !is_spared && peer.control().take_wake() {
         peer.socket().ring();

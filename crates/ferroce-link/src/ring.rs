@@ -17,7 +17,7 @@ pub const LINE: usize = 64;
 /// The most lanes in a link.
 pub const LANES: usize = 8;
 /// The size of all that lies before the rings.
-pub const CONTROL_BYTES: usize = INVITATIONS + 2 * MOST_INVITATIONS * 8;
+pub const CONTROL_BYTES: usize = INVITATIONS + 2 * MOST_INVITATIONS * 16;
 pub const MOST_INVITATIONS: usize = 512;
 
 // The words of the whole link, which seldom change. Those that each side has lie in pairs.
@@ -165,12 +165,12 @@ impl<W: Words> Control<W> {
         self.pair(CAPTURE).map(|word| word.load(Ordering::Acquire))
     }
 
-    /// The word of an invitation that this side, or else the peer, has made.
+    /// The state of an invitation that this side, or else the peer, has made, and its tokens.
     #[inline]
-    pub fn invitation(&self, is_own: bool, slot: u16) -> &AtomicU64 {
+    pub fn invitation(&self, is_own: bool, slot: u16) -> [&AtomicU64; 2] {
         let side = self.side ^ usize::from(!is_own);
         let index = side * MOST_INVITATIONS + usize::from(slot) % MOST_INVITATIONS;
-        self.shared.word(INVITATIONS + 8 * index)
+        [0, 8].map(|word| self.shared.word(INVITATIONS + 16 * index + word))
     }
 
     /// This side's word of a pair, and the peer's.

@@ -1,6 +1,7 @@
 //! What a link needs from the operating system.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use ferroce_engine::{Engine, Platform};
@@ -24,8 +25,8 @@ pub trait System: Platform {
     fn shared(&self) -> &Progress<Self>;
     /// Wakes the progress thread.
     fn kick(&self);
-    /// Gives a peer's signal a token.
-    fn ring(bell: &Self::Bell);
+    /// Gives a peer's signal as many tokens as the word says at the last moment.
+    fn ring(bell: &Self::Bell, tokens: &AtomicU64);
     /// Handles the queue pairs' timers if they are due, on a thread that polls.
     fn poll_timers(engine: &Arc<Engine<Self>>);
     /// Delivers what has come from other hosts. The progress thread has been `woken` for it.

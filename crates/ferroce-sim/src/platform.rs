@@ -1,7 +1,7 @@
 //! One simulated process's view of its host.
 
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -330,8 +330,10 @@ impl System for Sim {
         world.schedule(delay, self.process, Event::Kick);
     }
 
-    fn ring(bell: &Bell) {
-        bell.ring();
+    fn ring(bell: &Bell, tokens: &AtomicU64) {
+        if tokens.load(Relaxed) != 0 {
+            bell.ring();
+        }
     }
 
     fn poll_timers(_: &Arc<Engine<Self>>) {}

@@ -257,6 +257,7 @@ impl<P: Platform> QueuePair<P> {
             if *wanted == INVITE_AT {
                 let (peer, signal) = (transport.destination_qp(), channel.events().share());
                 *invitation = P::invite(link, peer, self.number, signal);
+                invitation.iter().for_each(|it| channel.add_invitation(it));
             }
         }
         arm(invitation.as_ref().filter(|_| is_sure));

@@ -72,8 +72,10 @@ impl Bell {
         (held < most / BELLS_SHARE).then_some(bell)
     }
 
-    pub fn ring(&self) {
-        let _ = io::write(&self.0, &1_u64.to_ne_bytes());
+    pub fn ring(&self, tokens: &AtomicU64) {
+        let bell = libc::c_long::from(self.0.as_raw_fd());
+        // SAFETY: the kernel only reads the word. Unlike `write`, this is no cancellation point.
+        unsafe { libc::syscall(libc::SYS_write, bell, tokens.as_ptr(), 8_usize) };
     }
 }
 

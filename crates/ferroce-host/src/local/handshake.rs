@@ -13,7 +13,7 @@ use super::system_v::Name;
 use crate::descriptor::Descriptor;
 
 /// Names the layout of the rings and records. Change the number with either.
-const HELLO: &[u8] = b"ferroce link 3";
+const HELLO: &[u8] = b"ferroce link 4";
 /// Follows it if the caller will end the link, so that the other side must not count on it.
 const PRIVATE: &[u8] = b", private";
 /// Follows those, with an id and a nonce, if no file is attached.

@@ -156,6 +156,7 @@ static const struct { const char *name; void (*run)(long); } cases[] = {
 	{ "fairness", case_fairness },
 	{ "pod", case_pod },
 	{ "direct_wake", case_direct_wake },
+	{ "late_ring", case_late_ring },
 };
 
 static void play(void (*run)(long), long number)

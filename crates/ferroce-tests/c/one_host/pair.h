@@ -53,3 +53,4 @@ void case_ready_to_use(long rounds);
 void case_fairness(long length);
 void case_pod(long rounds);
 void case_direct_wake(long requests);
+void case_late_ring(long destroys);

@@ -65,3 +65,10 @@ fn descriptors_and_mappings_stay_flat_between_pid_namespaces() {
 fn a_sleeping_program_is_woken_by_its_peer_and_only_with_a_completion() {
     case(&Host::new(), "direct_wake 4000").succeeds();
 }
+
+#[test]
+fn a_peer_that_rings_late_leaves_no_channel_readable_without_an_event() {
+    for line in ["late_ring 0", "late_ring 1"] {
+        case(&Host::new(), line).succeeds();
+    }
+}
