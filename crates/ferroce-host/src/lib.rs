@@ -27,7 +27,7 @@ mod wakers;
 
 pub use exit::{Layer, before_goodbye};
 pub use ferroce_link::{SPIN, Spin, Spinner};
-pub use ferroce_process::{descriptor, fork, memory, numbers, shield};
+pub use ferroce_process::{background, descriptor, fork, memory, numbers, shield};
 use ferroce_types::sync::lock;
 pub use host::{Claim, Host};
 pub use link_layer::{offer_from_env, offered_interfaces, read_subnet, subnet_from_env};

@@ -15,7 +15,6 @@ use rustix::io::Errno;
 use crate::host::Host;
 use crate::local::News;
 use crate::lock;
-use crate::shield::without_signals;
 use crate::wakers::{ALARM, CONSOLE, KICK, NETWORK, WIRE};
 
 const STARVED_RETRY: Duration = Duration::from_millis(100);
@@ -44,7 +43,7 @@ pub fn start(engine: &'static Arc<Engine<Host>>, recover: fn()) -> Result<()> {
             std::thread::sleep(Duration::from_millis(1));
         }
     };
-    let started = without_signals(|| thread.spawn(run));
+    let started = crate::background::spawn(thread, run);
     started.map(drop).map_err(|error| Error::system("starting the progress thread", error))
 }
 

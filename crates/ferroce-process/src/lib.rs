@@ -2,6 +2,7 @@
 //!
 //! Internal to ferroce, with no stable interface.
 
+pub mod background;
 pub mod descriptor;
 pub mod fork;
 pub mod memory;

@@ -158,7 +158,7 @@ pub fn take_handled() -> u64 {
 }
 
 /// Runs `start` with all signals blocked. A thread that it starts then never takes the program's.
-pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
+pub(crate) fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     // SAFETY: zeros are a valid set.
     unsafe {
         let (mut all, mut before) = mem::zeroed();

@@ -14,9 +14,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// Starts a thread that takes none of the program's signals.
 pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
-    ferroce_host::shield::without_signals(|| {
-        std::thread::Builder::new().name(name.into()).spawn(run)
-    })
+    ferroce_host::background::spawn(std::thread::Builder::new().name(name.into()), run)
 }
 
 /// When a wait gives up.

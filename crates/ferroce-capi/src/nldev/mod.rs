@@ -12,7 +12,6 @@ use std::{slice, thread};
 
 use ferroce_host::descriptor::Descriptor;
 use ferroce_host::netlink::message::messages;
-use ferroce_host::shield::without_signals;
 use ferroce_types::{Error, Result};
 use libc::{msghdr, socklen_t};
 use rustix::io::Errno;
@@ -139,9 +138,9 @@ fn deliver(datagrams: Vec<Vec<u8>>, to: SocketAddrNetlink) -> Result<()> {
                     let send = |it: &Vec<u8>| {
                         rustix::net::sendto(&sender, it, SendFlags::empty(), &to).map(drop)
                     };
-                    datagrams[place..].iter().try_for_each(send)
+                    _ = datagrams[place..].iter().try_for_each(send);
                 };
-                let started = without_signals(|| thread::Builder::new().spawn(rest));
+                let started = ferroce_host::background::spawn(thread::Builder::new(), rest);
                 return started.map(drop).map_err(|error| Error::system(WHAT, error));
             }
             Err(error) => return Err(Error::system(WHAT, error)),

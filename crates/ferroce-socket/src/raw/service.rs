@@ -17,7 +17,6 @@ use ferroce::Backend;
 use ferroce::cm::{Event, EventChannel, Id};
 use ferroce_host::descriptor::Descriptor;
 use ferroce_host::fork::PerProcess;
-use ferroce_host::shield::without_signals;
 use ferroce_host::{Layer, before_goodbye};
 use rustix::buffer::spare_capacity;
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
@@ -128,7 +127,7 @@ impl Service {
         before_goodbye(Layer::Sockets, Self::finish_streams);
         let theirs = service.clone();
         let builder = thread::Builder::new().name("ferroce-socket".into());
-        without_signals(|| builder.spawn(move || theirs.run())).map_err(failed)?;
+        ferroce_host::background::spawn(builder, move || theirs.run()).map_err(failed)?;
         Ok(slot.insert(service).clone())
     }
 

@@ -143,7 +143,7 @@ int main(int count, char **arguments)
 		CASE(closing_everything), CASE(daemonising), CASE(forking_while_busy),
 		CASE(exiting_while_busy), CASE(calls_from_a_handler), CASE(signal_in_a_destructor),
 		CASE(edges), CASE(hookable_functions), CASE(handler_inside_malloc),
-		CASE(pending_cancellation),
+		CASE(pending_cancellation), CASE(main_thread_ends_first),
 	};
 	for (size_t i = 0; count == 2 && i < sizeof cases / sizeof *cases; i++) {
 		if (!strcmp(arguments[1], cases[i].name)) {

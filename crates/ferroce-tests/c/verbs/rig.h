@@ -67,6 +67,7 @@ void check_closing_everything(void);
 void check_daemonising(void);
 void check_forking_while_busy(void);
 void check_exiting_while_busy(void);
+void check_main_thread_ends_first(void);
 void check_calls_from_a_handler(void);
 void check_signal_in_a_destructor(void);
 void check_edges(void);

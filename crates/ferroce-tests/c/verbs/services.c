@@ -171,6 +171,34 @@ void check_exiting_while_busy(void)
 		in_child(leave_while_busy, NULL);
 }
 
+static bool has_worked;
+
+static void *work_after(void *main_thread)
+{
+	CHECK(!pthread_join((pthread_t)main_thread, NULL));
+	use_and_let_go();
+	has_worked = true;
+	return NULL;
+}
+
+static void insist_on_work(void) { CHECK(has_worked); }
+
+static void leave_the_rest_to_a_thread(void *starts)
+{
+	pthread_t thread;
+	if (starts)
+		use_and_let_go();
+	CHECK(!atexit(insist_on_work) && !pthread_create(&thread, NULL, work_after, (void *)pthread_self()));
+	pthread_exit(NULL);
+}
+
+/* The process ends with the last of the program's threads, and no sooner. */
+void check_main_thread_ends_first(void)
+{
+	in_child(leave_the_rest_to_a_thread, NULL);
+	in_child(leave_the_rest_to_a_thread, "");
+}
+
 static struct ibv_qp *busy;
 static struct ibv_cq *busy_queue;
 static sigjmp_buf escape;

@@ -5,11 +5,12 @@ use std::env::consts::ARCH;
 
 use ferroce_tests::{Host, Job, Linux, c_program, c_program_with};
 
-const AS_ON_LINUX: [&str; 9] = [
+const AS_ON_LINUX: [&str; 10] = [
     "closing_everything",
     "daemonising",
     "forking_while_busy",
     "exiting_while_busy",
+    "main_thread_ends_first",
     "signals",
     "calls_from_a_handler",
     "signal_in_a_destructor",
