@@ -129,14 +129,14 @@ impl Pipe {
 
     #[inline(never)]
     fn next_assembled(&self, receiving: &mut Receiving) -> Result<Option<Content>> {
-        // Taken first, it makes room for the next.
-        let mut next = receiving.assembled.pop_front();
-        self.collect(receiving)?;
-        if next.is_none() {
-            next = receiving.assembled.pop_front();
+        if receiving.assembled.is_empty() {
             self.collect(receiving)?;
         }
-        Ok(next.map(|(bytes, notice)| Content::Assembled(bytes, notice)))
+        // With none, nothing more is taken in: the caller would see an end before its messages.
+        let Some((bytes, notice)) = receiving.assembled.pop_front() else { return Ok(None) };
+        // It has made room for the next.
+        self.collect(receiving)?;
+        Ok(Some(Content::Assembled(bytes, notice)))
     }
 
     /// The next message or piece in the completion queue, without its trailer.

@@ -51,6 +51,26 @@ fn so_does_that_of_a_task() {
 }
 
 #[test]
+fn an_end_that_arrives_with_the_last_messages_does_not_overtake_them() {
+    on_device(|ip| {
+        // The receiver keeps polling, so that they arrive at any point of a call.
+        let lean = Options::new().registered_memory(0).spin(Duration::from_secs(1));
+        for _ in 0..60 {
+            let (client, server) = pair(ip, &lean, &lean)?;
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    (0..3).try_for_each(|n| client.send(&pattern(n, 20_000))).unwrap();
+                    client.finish().unwrap();
+                });
+                let (count, end) = drain(&server, 20_000);
+                assert_eq!((count, end.unwrap()), (3, ()));
+            });
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_sender_that_gives_up_on_accepted_messages_gives_no_clean_end() {
     on_device(|ip| {
         let lean = Options::new().registered_memory(0).queue_depth(2).linger(MOMENT);
