@@ -142,10 +142,7 @@ impl Connection {
 
     /// Ends both directions, and gives the program's mapped buffers back.
     pub fn close(&self) -> Result<()> {
-        self.if_open(|session| {
-            session.shutdown(Shutdown::Both);
-            session.unmap_all();
-        })
+        self.if_open(Session::close)
     }
 
     /// Ends the connection at once. What is on its way may be lost, and the peer reads an error.

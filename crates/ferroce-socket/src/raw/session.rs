@@ -52,6 +52,8 @@ pub struct Session {
     is_flushed: bool,
     /// Whether the process is exiting. Its other threads then find no room, and no error.
     is_leaving: bool,
+    /// Whether the program has closed it. Its other threads must not take that for the peer's end.
+    is_closed: bool,
     batch: Vec<Completion>,
     waiters: Arc<Waiters>,
 }
@@ -72,6 +74,7 @@ impl Session {
             broken: None,
             is_flushed: false,
             is_leaving: false,
+            is_closed: false,
             batch: Vec::new(),
             waiters,
         };
@@ -86,6 +89,7 @@ impl Session {
         reading: Reading,
         watch: &mut Watch<'_>,
     ) -> Poll<Result<usize>> {
+        self.check_open()?;
         let skip = if let Reading::Peek(skip) = reading { skip } else { 0 };
         let ready = |session: &Self| session.inflow.unread() > skip || session.has_last_byte();
         if !into.is_empty() && !self.wait(watch, ready) {
@@ -114,6 +118,7 @@ impl Session {
         offset: Option<u64>,
         watch: &mut Watch<'_>,
     ) -> Poll<Result<usize>> {
+        self.check_open()?;
         let is_direct = offset.is_some();
         if is_direct {
             self.advance();
@@ -196,11 +201,14 @@ impl Session {
 
     /// Ends the connection at once. What is on its way may be lost, and the peer reads an error.
     pub fn abort(&mut self) {
+        self.is_closed = true;
         self.break_off(failure!(ECONNRESET, "this end has reset the stream"));
     }
 
-    /// Gives the program's buffers back.
-    pub fn unmap_all(&mut self) {
+    /// Ends both directions, and gives the program's buffers back.
+    pub fn close(&mut self) {
+        self.is_closed = true;
+        self.shutdown(Shutdown::Both);
         (self.exports, self.private) = (Exports::new(0), Vec::new());
     }
 
@@ -245,6 +253,11 @@ impl Session {
     pub fn fault(&self) -> Option<&Error> {
         let is_fault = |error: &&Error| error.errno() != ferroce_types::Errno::ECONNRESET;
         self.broken.as_ref().filter(is_fault).filter(|_| !self.there.reading)
+    }
+
+    #[inline]
+    fn check_open(&self) -> Result<()> {
+        if self.is_closed { Err(failure!(EBADF, "it was closed during the call")) } else { Ok(()) }
     }
 
     fn has_last_byte(&self) -> bool {

@@ -52,4 +52,5 @@ void edges(void);
 void closing_on_a_stopped_reader(void);
 void resetting(void);
 void sharing_among_threads(void);
+void closing_under_a_call(void);
 void reusing_a_number(void);

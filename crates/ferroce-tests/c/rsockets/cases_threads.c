@@ -54,6 +54,39 @@ void sharing_among_threads(void)
 	close_pair(pair);
 }
 
+static void *read_in_vain(void *socket)
+{
+	char byte;
+
+	FAILS(rread(*(int *)socket, &byte, 1), EBADF);
+	return NULL;
+}
+
+static void *write_in_vain(void *socket)
+{
+	while (rwrite(*(int *)socket, plenty, TOO_MUCH) > 0)
+		;
+	CHECK(errno == EBADF);
+	return NULL;
+}
+
+/* The peer has not ended its stream, so no call may say that it has. */
+void closing_under_a_call(void)
+{
+	for (int round = 0; round < 6; round++) {
+		struct pair pair = connected();
+		struct linger linger = { .l_onoff = round % 2 };
+		pthread_t reader = start(read_in_vain, &pair.client), writer = start(write_in_vain, &pair.client);
+
+		CHECK(rsetsockopt(pair.client, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger)) == 0);
+		pause_briefly();
+		CHECK(rclose(pair.client) == 0);
+		outcome(reader);
+		outcome(writer);
+		CHECK(rclose(pair.server) == 0);
+	}
+}
+
 static int entered[2], may_return[2];
 
 static void hold(int signal)

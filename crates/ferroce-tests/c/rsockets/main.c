@@ -95,6 +95,7 @@ int main(void)
 	RUN(closing_on_a_stopped_reader);
 	RUN(resetting);
 	RUN(sharing_among_threads);
+	RUN(closing_under_a_call);
 	RUN(reusing_a_number);
 	RUN(closing_frees_descriptors);
 	puts("all passed");
