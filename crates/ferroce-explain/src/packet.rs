@@ -24,6 +24,8 @@ const LEAST_OF_MESSAGE: usize = 16;
 const TELLING_BYTES: usize = MadHeader::SIZE + 8;
 /// A payload that is full of what looks like headers must not cost an ICRC for each.
 const MOST_SUMS: usize = 64;
+/// An IPv4 ID below this may be a packet's place in a batch, which ferroce's own captures give as 0.
+const MOST_SEGMENTS: u16 = 64;
 
 /// A place in a capture.
 #[derive(Clone, Copy, Default)]
@@ -142,6 +144,7 @@ fn parse(
     let Datagram { source, destination, ref udp, marked, point, .. } = *datagram;
     let mut digest = DefaultHasher::new();
     let id = udp.as_ref().and_then(|udp| udp.id).map(|id| id.wrapping_add(index));
+    let id = id.filter(|&id| id >= MOST_SEGMENTS);
     // The fifth byte may change on the way.
     (source, destination, id, &headers[..4], &headers[5..]).hash(&mut digest);
     if management.is_some() {

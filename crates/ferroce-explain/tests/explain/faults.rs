@@ -198,3 +198,15 @@ fn a_batch_is_counted_whole_at_any_snap_length() {
         assert_eq!(summary.warnings().concat().contains("batches"), snap != usize::MAX);
     }
 }
+
+#[test]
+fn a_batch_and_its_packets_in_our_own_capture_are_copies() {
+    let mut frames = Vec::new();
+    for first in [0, 8, 16] {
+        let sends = (first..first + 8).map(|psn| (header(Operation::Send, psn), &[0; 100][..]));
+        frames.push(batch(1, &sends.collect::<Vec<_>>()));
+        frames.extend((first..first + 8).map(send).chain([ack(first + 7), ack(first + 7)]));
+    }
+    let (text, _) = explain(&assemble(ETHERNET, &paced(frames), usize::MAX));
+    assert_eq!(verdicts(&text), ["ok: 24 messages of 2400 bytes in all"], "{text}");
+}
