@@ -99,7 +99,8 @@ impl Adapter {
     pub fn from_devinfo(text: &str) -> Result<(String, Self), String> {
         let device = text.split("hca_id:").nth(1).ok_or("no line starts with hca_id:")?;
         let field = |name: &str| {
-            let values = device.lines().filter_map(|line| line.trim().strip_prefix(name));
+            let values =
+                device.split(['\r', '\n']).filter_map(|line| line.trim().strip_prefix(name));
             values.filter_map(|rest| rest.strip_prefix(':')?.split_whitespace().next()).next()
         };
         let limit = |name: &str, most: u32| -> Result<u32, String> {

@@ -10,14 +10,15 @@ use crate::findings::{Findings, Provisional};
 use crate::hostile::Wait;
 use crate::{Level, Rule, Site};
 
-/// A program that has not polled for this long after arming is asleep.
+/// A program that has not polled for this long after arming is likely to be asleep.
 const ASLEEP: Duration = Duration::from_secs(2);
 
 /// An arming that a completion could have come just before, with no poll since.
 struct Arming {
     site: Site,
     thread: usize,
-    asleep_at: Instant,
+    /// `None` once that time has passed.
+    asleep_at: Option<Instant>,
 }
 
 pub(crate) struct CompletionQueue {
@@ -29,6 +30,8 @@ pub(crate) struct CompletionQueue {
     /// The sizes of the work queues that have been posted to, together.
     demand: u64,
     was_polled: bool,
+    /// Whether it has been armed since the program last took its event.
+    is_armed: bool,
     arming: Option<Arming>,
     /// Where a request was posted that is held, and that no poll has looked for yet.
     pub awaited: Option<Site>,
@@ -51,6 +54,7 @@ impl CompletionQueue {
             users: Vec::new(),
             demand: 0,
             was_polled: false,
+            is_armed: false,
             arming: None,
             awaited: None,
             until_polled: Provisional::default(),
@@ -102,34 +106,50 @@ impl CompletionQueue {
     pub fn note_arming<M>(&mut self, findings: &Findings<M>, due: bool) -> Option<Instant> {
         self.awaited = None;
         self.until_polled.withdraw();
-        if !std::mem::take(&mut self.was_polled) || !due || !self.has_channel {
+        let was_armed = std::mem::replace(&mut self.is_armed, true);
+        if !std::mem::take(&mut self.was_polled) || was_armed || !due || !self.has_channel {
             return None;
         }
-        let asleep_at = findings.witness.now() + ASLEEP;
+        let asleep_at = Some(findings.witness.now() + ASLEEP);
         let thread = findings.witness.thread();
         self.arming = Some(Arming { site: findings.site(), thread, asleep_at });
-        Some(asleep_at)
+        asleep_at
     }
 
-    /// Notes that the program waited for an event and got it.
-    pub fn note_event<M>(&mut self, findings: &mut Findings<M>) {
+    /// Notes a signalled request. Its completion wakes the thread that has just armed the queue.
+    #[inline]
+    pub fn note_signalled<M>(&mut self, findings: &Findings<M>) {
+        self.arming.take_if(|arming| arming.thread == findings.witness.thread());
+    }
+
+    /// Notes that the program has taken an event, which it may have been waiting for.
+    pub fn note_event<M>(&mut self, findings: &mut Findings<M>, was_awaited: bool) {
+        self.is_armed = false;
         // The thread that armed it may be about to poll while another takes the event.
-        let arming = self.arming.take_if(|arming| arming.thread == findings.witness.thread());
-        arming.into_iter().for_each(|arming| self.report_sleep(findings, &arming));
+        let slept = |arming: &mut Arming| was_awaited && arming.thread == findings.witness.thread();
+        if let Some(Arming { site, .. }) = self.arming.take_if(slept) {
+            self.report_sleep(findings, site, Level::Error, "waited for");
+        }
     }
 
     /// Returns when to look again.
     pub fn note_time<M>(&mut self, findings: &mut Findings<M>, now: Instant) -> Option<Instant> {
-        let arming = self.arming.take_if(|arming| arming.asleep_at <= now);
-        arming.into_iter().for_each(|arming| self.report_sleep(findings, &arming));
-        self.arming.as_ref().map(|arming| arming.asleep_at)
+        let Arming { site, asleep_at, .. } = self.arming.as_mut()?;
+        if asleep_at.take_if(|time| *time <= now).is_none() {
+            return *asleep_at;
+        }
+        // It may only be busy, and poll before it sleeps.
+        let site = *site;
+        self.report_sleep(findings, site, Level::Warning, "not polled for two seconds");
+        None
     }
 
-    fn report_sleep<M>(&self, findings: &mut Findings<M>, arming: &Arming) {
-        findings.report(
+    fn report_sleep<M>(&self, findings: &mut Findings<M>, armed: Site, level: Level, then: &str) {
+        findings.report_as(
+            level,
             Rule::MissedWakeup,
-            &[("armed", arming.site), ("made", self.made)],
-            format_args!("a queue with work outstanding is polled, armed, and then waited for"),
+            &[("armed", armed), ("made", self.made)],
+            format_args!("a queue with work outstanding is polled, armed, and then {then}"),
         );
     }
 }

@@ -29,8 +29,19 @@ impl ReceiveQueue {
         Self { domain, posted: VecDeque::new(), was_used: false }
     }
 
-    /// The queue pairs of a shared queue complete its receives in any order.
     pub fn retire(&mut self, id: u64) -> Option<Receive> {
         self.posted.remove(self.posted.iter().position(|receive| receive.id == id)?)
+    }
+
+    /// The queue pairs of a shared queue complete its receives in any order. So where several have
+    /// one identifier, nothing tells whose buffer a completion is for, and none is watched.
+    pub fn retire_shared(&mut self, id: u64) -> Option<Receive> {
+        let mut receive = self.retire(id)?;
+        if receive.snapshot.is_some() {
+            for twin in self.posted.iter_mut().filter(|other| other.id == id) {
+                (twin.snapshot, receive.snapshot) = (None, None);
+            }
+        }
+        Some(receive)
     }
 }

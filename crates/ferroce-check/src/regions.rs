@@ -192,6 +192,14 @@ impl<M: Memory> Regions<M> {
         );
     }
 
+    /// Reports an entry whose region has been deregistered since it was posted.
+    #[cold]
+    pub fn check_kept(&self, findings: &mut Findings<M>, posted: Site, sge: &Sge) {
+        if !self.by_key.contains_key(&sge.key) {
+            self.explain(findings, posted, None, sge);
+        }
+    }
+
     /// Reports an entry whose pages the program has given up.
     #[cold]
     pub fn check_mapped(&self, findings: &mut Findings<M>, posted: Site, sge: &Sge) {

@@ -96,8 +96,8 @@ rules! {
         "It takes as long as the network and the peer do. No sleep is long enough."
         "Signal the request, and poll for its completion before using the buffer.";
     BadBuffer "bad-buffer" Error Seen
-        "Each scatter or gather entry lies in a region of the queue's domain, with the rights that it needs."
-        "It fails the request with a local protection error, and the queue pair with it."
+        "Each scatter or gather entry lies in a region of the queue's domain, with the rights and the room that it needs."
+        "It fails the request with a local protection or length error, and the queue pair with it."
         "Register the whole buffer, with IBV_ACCESS_LOCAL_WRITE if data lands in it, and use its lkey.";
     RemoteRefusal "remote-refusal" Error Seen
         "A request fits the peer's key, range and rights, or the peer's receive."

@@ -90,3 +90,24 @@ pub fn program_of(process: u32) -> u32 {
     };
     child().unwrap_or(process)
 }
+
+/// Whether a process has yet to end.
+pub fn is_running(id: u32) -> bool {
+    let status = fs::read_to_string(format!("/proc/{id}/stat")).unwrap_or_default();
+    status.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with('Z'))
+}
+
+/// `process` and its descendants, parents first.
+pub fn family(process: Pid) -> Vec<Pid> {
+    let (mut family, mut next) = (vec![process], 0);
+    while let Some(parent) = family.get(next) {
+        let threads = fs::read_dir(format!("/proc/{}/task", parent.as_raw_pid()));
+        for thread in threads.into_iter().flatten().flatten() {
+            let children = fs::read_to_string(thread.path().join("children")).unwrap_or_default();
+            let ids = children.split_whitespace();
+            family.extend(ids.filter_map(|id| Pid::from_raw(id.parse().ok()?)));
+        }
+        next += 1;
+    }
+    family
+}

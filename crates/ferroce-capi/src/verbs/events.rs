@@ -30,7 +30,7 @@ unsafe extern "C-unwind" fn ibv_get_cq_event(
         let (cq, cq_context) = (cq.required("cq")?, cq_context.required("cq_context")?);
         let channel = channel.required("channel")?;
         Ok(waiting::look(channel.events())?.map(|source| {
-            channel.note_event(&source);
+            channel.note_event(&source, true);
             *cq = source.token() as *mut Cq;
             // SAFETY: the event keeps the queue alive.
             *cq_context = unsafe { (*(**cq).public()).cq_context };

@@ -108,6 +108,13 @@ impl<M: Memory, A: Clone> Work<M, A> {
             CompletionStatus::RemoteInvalidRequest => {
                 Some((Rule::RemoteRefusal, "is too long for the peer's receive, or not allowed"))
             }
+            CompletionStatus::LocalLength if is_receive(completion) => Some((
+                Rule::BadBuffer,
+                "is a receive too short for its message; on UD, 40 bytes of header come first",
+            )),
+            CompletionStatus::LocalLength => {
+                Some((Rule::BadBuffer, "has a buffer of the wrong length for its operation"))
+            }
             _ => None,
         };
         if let Some((rule, cause)) = cause {
@@ -145,10 +152,10 @@ impl<M: Memory, A: Clone> Work<M, A> {
         Some(due)
     }
 
-    /// Notes that the program has waited for an event of a queue, and got it.
-    pub fn note_event(&mut self, queue: Object) {
+    /// Notes that the program has taken an event of a queue, which it may have been waiting for.
+    pub fn note_event(&mut self, queue: Object, was_awaited: bool) {
         if let Some(queue) = self.completion_queues.get_mut(&queue) {
-            queue.note_event(&mut self.findings);
+            queue.note_event(&mut self.findings, was_awaited);
         }
     }
 

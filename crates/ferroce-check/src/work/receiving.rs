@@ -127,10 +127,13 @@ impl<M: Memory, A: Clone> Work<M, A> {
         let receive = match self.queue_pairs.get_mut(&qp_number) {
             Some(qp) if qp.facts.capacity.receive_requests > 0 => qp.receives.retire(id),
             Some(super::QueuePair { facts, .. }) if facts.shared_queue.is_some() => {
-                self.shared_queues.get_mut(&facts.shared_queue?)?.0.retire(id)
+                self.shared_queues.get_mut(&facts.shared_queue?)?.0.retire_shared(id)
             }
-            _ => self.shared_queues.values_mut().find_map(|(queue, _)| queue.retire(id)),
+            _ => self.shared_queues.values_mut().find_map(|(queue, _)| queue.retire_shared(id)),
         }?;
+        if status == CompletionStatus::LocalProtection {
+            self.regions.check_kept(&mut self.findings, receive.site, &receive.first);
+        }
         if status != CompletionStatus::Success || opcode != CompletionOpcode::Receive {
             return Some(receive.site);
         }

@@ -148,6 +148,9 @@ impl<M: Memory, A: Clone> Work<M, A> {
         qp.sends.push(request.id, site, is_signalled);
         let queue = qp.facts.send_completions.and_then(|it| self.completion_queues.get_mut(&it));
         let (Some(queue), depth) = (queue, qp.facts.capacity.send_requests) else { return };
+        if is_signalled {
+            queue.note_signalled(&self.findings);
+        }
         if !std::mem::replace(&mut qp.has_sent, true) {
             queue.add_demand(&mut self.findings, depth);
         }

@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
-use std::{fs, io};
+use std::{fs, io, thread};
 
 use ferroce_check::Adapter;
 use ferroce_host::instruments::{check, settings};
-use rustix::process::{Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::journals::{Folder, Journals};
 use super::report::Report;
@@ -84,21 +84,37 @@ impl Session {
 
     pub fn run_with(&mut self, variables: &[(&str, &str)]) -> io::Result<Ending> {
         let mut command = self.command(&self.folder);
-        let (began, mut journals, mut timed_out) = (Instant::now(), Journals::default(), false);
+        let (began, mut journals, mut overdue) = (Instant::now(), Journals::default(), Vec::new());
+        let lateness = || self.timeout.and_then(|timeout| began.elapsed().checked_sub(timeout));
         let mut follow =
             || journals.follow(&self.folder.path, |from, it| self.report.note(from, it));
         let status = child::watch(command.envs(variables.iter().copied()), |child, _| {
             follow();
-            match self.timeout.and_then(|timeout| began.elapsed().checked_sub(timeout)) {
-                Some(late) if late > GRACE => _ = kill_process(child, Signal::KILL),
-                Some(_) if !std::mem::replace(&mut timed_out, true) => {
-                    _ = kill_process(child, Signal::TERM);
+            match lateness() {
+                Some(_) if overdue.is_empty() => {
+                    overdue = child::family(child);
+                    signal(&overdue, Signal::TERM);
                 }
+                Some(late) if late > GRACE => signal(&child::family(child), Signal::KILL),
                 _ => {}
             }
         })?;
+        let timed_out = !overdue.is_empty();
+        // A script's children outlive it, and would keep its pipes and their ports.
+        loop {
+            overdue.retain(|process| child::is_running(process.as_raw_pid() as u32));
+            if overdue.is_empty() || lateness() > Some(GRACE) {
+                break;
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+        signal(&overdue, Signal::KILL);
         follow();
         self.report.conclude(&journals, timed_out || !status.success());
         Ok(Ending { status, timed_out, journals })
     }
+}
+
+fn signal(processes: &[Pid], signal: Signal) {
+    processes.iter().for_each(|process| _ = kill_process(*process, signal));
 }

@@ -17,8 +17,9 @@ impl Suppressions {
         let mut all = Vec::new();
         for file in files {
             let name = file.display();
-            let text = fs::read_to_string(file).map_err(|error| format!("{name}: {error}"))?;
-            for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+            let bytes = fs::read(file).map_err(|error| format!("{name}: {error}"))?;
+            let text = encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n");
+            for (line, number) in text.split(['\r', '\n']).zip(1..) {
                 let line = line.split('#').next().unwrap_or_default().trim();
                 let (rule, text) = line.split_once(':').unwrap_or((line, ""));
                 let rule = match rule.trim() {

@@ -1,10 +1,10 @@
 //! `--sweep`: runs the program again for each of its calls, with that call failing.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
-use std::{fs, io};
 
 use ferroce_check::record::{Frame, Record};
 use ferroce_check::{Finding, Level, Proof, Rule};
@@ -73,11 +73,6 @@ fn victim(journals: &Journals) -> Option<&Journal> {
     journals.iter().find(|journal| journal.records.contains(&Record::Failed))
 }
 
-fn is_running(id: u32) -> bool {
-    let status = fs::read_to_string(format!("/proc/{id}/stat")).unwrap_or_default();
-    status.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with('Z'))
-}
-
 /// One run. It has timed out only if the process whose call failed is the one that hangs.
 fn fail(session: &Session, call: &Call<'_>, usual: Duration) -> io::Result<Option<Ending>> {
     let (folder, mut journals) = (Folder::new()?, Journals::default());
@@ -89,7 +84,7 @@ fn fail(session: &Session, call: &Call<'_>, usual: Duration) -> io::Result<Optio
     let status = child::watch(&mut command, |child, signal| {
         group = Some(child);
         journals.follow(&folder.path, |_, _| ());
-        let is_alive = victim(&journals).map(|journal| is_running(journal.id));
+        let is_alive = victim(&journals).map(|journal| child::is_running(journal.id));
         if is_alive == Some(false) {
             // Its peers may wait for ever, through no fault of theirs.
             deadline = deadline.min(Instant::now() + usual + PATIENCE / 10);

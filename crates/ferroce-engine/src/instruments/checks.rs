@@ -110,9 +110,11 @@ impl<P: Platform> ProtectionDomain<P> {
 }
 
 impl<P: Platform> CompletionChannel<P> {
-    /// Says that the program has been given an event of `source` that it was waiting for.
-    pub fn note_event(&self, source: &EventSource) {
-        self.context().engine().check(|checker| checker.work.note_event(Object::of(source)));
+    /// Says that the program has been given an event of `source`, which it may have waited for.
+    pub fn note_event(&self, source: &EventSource, was_awaited: bool) {
+        self.context()
+            .engine()
+            .check(|checker| checker.work.note_event(Object::of(source), was_awaited));
     }
 }
 

@@ -33,6 +33,7 @@ static struct ibv_port_attr port;
 static struct end ends[4], *a = &ends[0], *b = &ends[1], *c = &ends[2], *d = &ends[3];
 /* How connect_ends makes them. */
 static int cqe = 64;
+static struct ibv_srq *srq;
 static struct ibv_qp_cap cap = { 16, 16, 1, 1, 0 };
 static struct ibv_qp_attr path = {
 	.path_mtu = IBV_MTU_1024, .port_num = 1, .qp_access_flags = ACCESS, .min_rnr_timer = 1,
@@ -74,7 +75,7 @@ HELPER void connect_ends(struct end *one, struct end *other)
 		must((end->buffer = calloc(1, SIZE)) && (end->mr = ibv_reg_mr(pd, end->buffer, SIZE, ACCESS)));
 		must(end->cq = ibv_create_cq(context, cqe, NULL, channel, 0));
 		struct ibv_qp_init_attr init = {
-			.send_cq = end->cq, .recv_cq = end->cq, .cap = cap, .qp_type = IBV_QPT_RC,
+			.send_cq = end->cq, .recv_cq = end->cq, .srq = srq, .cap = cap, .qp_type = IBV_QPT_RC,
 		};
 		must(end->qp = ibv_create_qp(pd, &init));
 	}

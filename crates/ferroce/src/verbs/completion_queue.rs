@@ -41,12 +41,13 @@ impl CompletionChannel {
 
     /// The token of a queue that has fired, if one has. That queue is no longer armed.
     pub fn poll(&self) -> Result<Option<usize>> {
-        Ok(on!(&self.0.0, |channel| channel.poll())?)
+        Ok(on!(&self.0.0, |channel| channel.poll(false))?)
     }
 
     /// Waits for a queue to fire, for at most `timeout`, and gives its token.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<usize> {
-        wait_for(self.as_fd(), Deadline::after(timeout), "a completion", || self.poll())
+        let poll = || Ok(on!(&self.0.0, |channel| channel.poll(true))?);
+        wait_for(self.as_fd(), Deadline::after(timeout), "a completion", poll)
     }
 
     pub(crate) fn drain(&self) -> Result<()> {

@@ -88,8 +88,8 @@ pub fn adapter(text: &str) -> Parsed<(String, Adapter)> {
             "expected one of {names}, or a file with the output of ibv_devinfo -v"
         ));
     }
-    let saved = std::fs::read_to_string(text).map_err(|error| error.to_string())?;
-    Adapter::from_devinfo(&saved)
+    let saved = std::fs::read(text).map_err(|error| error.to_string())?;
+    Adapter::from_devinfo(&encoding_rs::UTF_8.decode(&saved).0)
         .map_err(|cause| format!("expected ibv_devinfo -v's output: {cause}"))
 }
 

@@ -27,6 +27,25 @@ fn debians_programs_draw_no_finding() {
     }
 }
 
+#[test]
+fn unusual_styles_draw_just_the_findings_that_they_deserve() {
+    let (host, program) = (Host::new(), ferroce_tests::c_program("rules"));
+    for (style, expected) in [
+        ("arm_then_post", &[][..]),
+        ("arm_twice", &[]),
+        ("shared_receives_with_one_id", &[]),
+        ("busy_after_arming", &["warning missed-wakeup"]),
+        ("short_receive", &["error bad-buffer"]),
+        ("receive_without_region", &["note destroyed-in-use", "error stale-key"]),
+    ] {
+        let output = check(&host, "--json", &format!("{program} {style} {}", host.ipv4())).output();
+        let name =
+            |it: &serde_json::Value| format!("{} {}", it["level"], it["rule"]).replace('"', "");
+        assert_eq!(Vec::from_iter(super::findings(&output).iter().map(name)), expected, "{output}");
+        assert!(output.stderr.contains("The program succeeded"), "{output}");
+    }
+}
+
 /// The command is itself a program on the `ferroce` crate.
 #[test]
 fn rust_programs_are_checked_too() {

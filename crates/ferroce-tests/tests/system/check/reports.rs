@@ -38,6 +38,36 @@ fn the_status_follows_the_program_and_the_threshold() {
 }
 
 #[test]
+fn a_timeout_ends_the_children_of_a_script() {
+    let host = Host::new();
+    fs::write(host.home().join("script"), "(trap '' TERM; sleep 30; echo left) &\nwait\n").unwrap();
+    // The pipe's reader waits for every process that could write.
+    let line = format!("{} check --timeout 3 -- sh script | cat", ferroce_tests::ferroce_binary());
+    fs::write(host.home().join("job"), line).unwrap();
+    let output = host.rdma("sh job").succeeds();
+    assert!(output.stdout.is_empty() && output.stderr.contains("at the timeout"), "{output}");
+}
+
+#[test]
+fn files_read_the_same_however_they_were_saved() {
+    let host = Host::new();
+    let forms = |text: &str| -> [Vec<u8>; 3] {
+        [
+            format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            [b"# caf\xe9\n", text.as_bytes()].concat(),
+            text.replace('\n', "\r").into(),
+        ]
+    };
+    let device = check(&host, "--adapter connectx", "ibv_devinfo -v").succeeds().stdout;
+    for (adapter, known) in forms(&device).into_iter().zip(forms("# old\nleak\n")) {
+        fs::write(host.home().join("saved"), adapter).unwrap();
+        fs::write(host.home().join("known"), known).unwrap();
+        assert_eq!(check(&host, "--adapter saved", "ibv_devinfo -v").succeeds().stdout, device);
+        check(&host, "--suppressions known", &example(&host, "wrong-leak")).succeeds();
+    }
+}
+
+#[test]
 fn strict_is_the_same_with_the_programs_status() {
     let host = Host::new();
     let (wrong, right) = (example(&host, "wrong-leak"), example(&host, "right-leak"));

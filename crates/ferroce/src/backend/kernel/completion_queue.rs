@@ -87,7 +87,7 @@ impl Channel {
         Ok(queue)
     }
 
-    pub fn poll(&self) -> Result<Option<usize>> {
+    pub fn poll(&self, _is_waiting: bool) -> Result<Option<usize>> {
         let (library, mut queue, mut token) = (self.context.library, null_mut(), null_mut());
         // SAFETY: the channel is alive, and both results are writable.
         let status = unsafe { (library.ibv_get_cq_event)(self.pointer(), &mut queue, &mut token) };

@@ -155,9 +155,10 @@ impl Channel {
         Ok(CompletionQueue(queue))
     }
 
-    pub fn poll(&self) -> Result<Option<usize>> {
+    pub fn poll(&self, is_waiting: bool) -> Result<Option<usize>> {
         self.0.context().engine().check_process()?;
         Ok(self.0.events().try_pop().map(|source| {
+            self.0.note_event(&source, is_waiting);
             source.acknowledge(1);
             source.token() as usize
         }))
