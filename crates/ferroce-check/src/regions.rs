@@ -64,7 +64,8 @@ pub(crate) struct Regions<M> {
     /// Each with where it was registered and deregistered.
     old_keys: VecDeque<(u32, Site, Site)>,
     pinned: u64,
-    refused: Provisional,
+    /// By thread: another's success does not show that this one copes.
+    refused: FxHashMap<usize, Provisional>,
 }
 
 impl<M> Default for Regions<M> {
@@ -78,9 +79,9 @@ impl<M: Memory> Regions<M> {
     /// Refuses to pin more than Linux would.
     pub fn admit(&mut self, findings: &mut Findings<M>, span: &Span, access: Access) -> Result<()> {
         let LockLimit { bytes: limit, exempt } = findings.witness.lock_limit();
-        let more = pinned_bytes(span, access);
+        let (more, thread) = (pinned_bytes(span, access), findings.witness.thread());
         if more == 0 || self.pinned + more <= limit {
-            self.refused.withdraw();
+            self.refused.remove(&thread).iter_mut().for_each(Provisional::withdraw);
             return Ok(());
         }
         let [more, pinned, limit] = [more, self.pinned, limit].map(|bytes| bytes / 1024);
@@ -92,7 +93,8 @@ impl<M: Memory> Regions<M> {
             findings.report_as(Level::Note, Rule::LockedMemory, &places, detail);
             return Ok(());
         }
-        self.refused.add(findings.report(Rule::LockedMemory, &places, format_args!("{detail}")));
+        let tally = findings.report(Rule::LockedMemory, &places, format_args!("{detail}"));
+        self.refused.entry(thread).or_default().add(tally);
         bail!(ENOMEM, "{detail}")
     }
 

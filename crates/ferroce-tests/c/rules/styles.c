@@ -1,4 +1,6 @@
 /* Programs at the edges of the rules, on both sides. */
+#include <pthread.h>
+
 #include "examples.h"
 
 static void take_event(struct end *end)
@@ -90,6 +92,19 @@ EXAMPLE receive_without_region(void)
 	must(next(b).status == IBV_WC_LOC_PROT_ERR);
 }
 
+static void *register_a_little(void *unused)
+{
+	must(!ibv_dereg_mr(ibv_reg_mr(pd, map(SIZE), SIZE, ACCESS)));
+	return unused;
+}
+
+EXAMPLE refused_while_another_registers(void)
+{
+	pthread_t other;
+	must(!ibv_reg_mr(pd, map(2 << 20), 2 << 20, ACCESS));
+	must(!pthread_create(&other, NULL, register_a_little, NULL) && !pthread_join(other, NULL));
+}
+
 #define NAMED(function) { #function, function }
 
 int main(int count, char **words)
@@ -97,6 +112,7 @@ int main(int count, char **words)
 	const struct example styles[] = {
 		NAMED(arm_then_post), NAMED(arm_twice), NAMED(busy_after_arming),
 		NAMED(shared_receives_with_one_id), NAMED(short_receive), NAMED(receive_without_region),
+		NAMED(refused_while_another_registers),
 	};
 	must(count == 3);
 	return run_example(styles, words);

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use ferroce_host::instruments::check;
+
 use super::terms::Terms;
 use crate::backend::kernel::locked_memory_limit;
 use crate::cm::{EventChannel, Id, PortSpace};
@@ -134,7 +136,10 @@ impl Options {
     /// The bytes that a connection may register.
     pub(super) fn budget(&self, backend: &Backend) -> usize {
         self.registered_memory.unwrap_or_else(|| {
-            let limit = (backend.kind() == BackendKind::Kernel).then(locked_memory_limit).flatten();
+            let limit = match backend.kind() {
+                BackendKind::Kernel => locked_memory_limit(),
+                BackendKind::Software => check::locked_memory_limit(),
+            };
             limit.map_or(usize::MAX, |limit| (limit / CONNECTIONS) as usize)
         })
     }

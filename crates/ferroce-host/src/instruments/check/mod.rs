@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use ferroce_check::{Adapter, Finding, LockLimit, PROFILES, Settings, Site, Tally, Witness};
@@ -26,6 +26,9 @@ const UNMAPPINGS: usize = 4096;
 
 /// There once an engine of this process is checked.
 static GIVEN_UP: PerProcess<GivenUp> = PerProcess::new();
+
+/// The checks that this process runs under.
+static INSTALLED: OnceLock<Checks> = OnceLock::new();
 
 /// The latest ranges that the program gave up under its regions, and how many there have been.
 #[derive(Default)]
@@ -55,6 +58,7 @@ impl Checks {
 
     pub(super) fn install(self, engine: &Engine<impl Platform<Memory = Region>>) {
         GIVEN_UP.get_or_init(GivenUp::default);
+        INSTALLED.get_or_init(|| self);
         crate::memory::changes::observe(note_given_up);
         journal::open();
         engine.check_with(self.settings, Arc::new(self));
@@ -64,6 +68,12 @@ impl Checks {
 /// Whether this process is checked.
 pub fn is_on() -> bool {
     GIVEN_UP.get().is_some()
+}
+
+/// The bytes that the checks let this process register at once, if they limit them.
+pub fn locked_memory_limit() -> Option<u64> {
+    let limit = INSTALLED.get().filter(|it| it.settings.adapter.is_real)?.lock_limit();
+    (!limit.exempt && limit.bytes < u64::MAX).then_some(limit.bytes)
 }
 
 /// Says that the calling thread takes the pages of `bytes` from under a region.

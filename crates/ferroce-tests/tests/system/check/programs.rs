@@ -35,10 +35,16 @@ fn unusual_styles_draw_just_the_findings_that_they_deserve() {
         ("arm_twice", &[]),
         ("shared_receives_with_one_id", &[]),
         ("busy_after_arming", &["warning missed-wakeup"]),
+        ("refused_while_another_registers", &["warning locked-memory"]),
         ("short_receive", &["error bad-buffer"]),
         ("receive_without_region", &["note destroyed-in-use", "error stale-key"]),
     ] {
-        let output = check(&host, "--json", &format!("{program} {style} {}", host.ipv4())).output();
+        let output = check(
+            &host,
+            "--json --locked-memory 1M",
+            &format!("{program} {style} {}", host.ipv4()),
+        )
+        .output();
         let name =
             |it: &serde_json::Value| format!("{} {}", it["level"], it["rule"]).replace('"', "");
         assert_eq!(Vec::from_iter(super::findings(&output).iter().map(name)), expected, "{output}");
@@ -51,7 +57,9 @@ fn unusual_styles_draw_just_the_findings_that_they_deserve() {
 fn rust_programs_are_checked_too() {
     let (one, two) = Host::pair(1500);
     let ferroce = ferroce_tests::ferroce_binary();
-    let server = check(&one, "--json", &format!("{ferroce} ping --listen")).serve();
+    // The crate fits its buffers to the limit, as it does on an adapter.
+    let server =
+        check(&one, "--json --locked-memory 96K", &format!("{ferroce} ping --listen")).serve();
     for client in [&one, &two] {
         let output = check(client, "", &format!("{ferroce} ping {}", one.ipv4())).succeeds();
         assert!(output.stderr.contains(" in 1 process"), "{output}");
