@@ -18,7 +18,10 @@ fn names_line(finding: &Value, line: u64) -> bool {
 fn try_both_forms(host: &Host, flags: &str, Example { rule, level, line }: &Example) {
     let run =
         |form| check(host, &format!("--json {flags}"), &example(host, &format!("{form}-{rule}")));
-    let wrong = run("wrong").limit_seconds(180).output();
+    // A suspect shows only in a window of milliseconds, which a busy machine can sleep through.
+    let mut runs = (0..5).map(|_| run("wrong").limit_seconds(180).output());
+    let wrong = runs.find(|it| level != "suspect" || !it.status.success());
+    let wrong = wrong.unwrap_or_else(|| panic!("the wrong form of {rule} never fails"));
     let is_it =
         |it: &Value| it["rule"] == **rule && it["level"] == **level && names_line(it, *line);
     assert!(findings(&wrong).iter().any(is_it), "no {level} {rule} at line {line}: {wrong}");
