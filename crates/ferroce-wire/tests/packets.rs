@@ -116,7 +116,7 @@ fn each_service_has_its_opcodes_with_their_header_lengths() {
     };
     let extensions = [0, 0, 0, 4, 0, 4, 16, 0, 0, 4, 16, 20, 16, 4, 0, 4, 4, 4, 12, 28, 28];
     let reliable: Vec<_> = (0..).zip(extensions).chain([(0x16, 4), (0x17, 4)]).collect();
-    assert_eq!(lengths(Service::Rc), reliable);
+    assert_eq!(lengths(Service::Rc), [&reliable[..], &[(0x1c, 20), (0x1d, 24)]].concat());
     assert_eq!(lengths(Service::Uc), reliable[..12]);
     assert_eq!(lengths(Service::Ud), [(4, 8), (5, 12)]);
     let extend = |&(code, length)| (code, length + if (13..=18).contains(&code) { 0 } else { 4 });

@@ -170,7 +170,8 @@ fn the_request_names_the_devices_guid() {
 
 #[test]
 fn init_has_a_port_and_no_rights_until_there_is_a_connection() {
-    let all = Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC;
+    let all =
+        Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC | Access::FLUSH_GLOBAL;
     for (depth, rights) in [(0, Access::REMOTE_WRITE), (1, all)] {
         let mut world = World::new().listening();
         let client = world.client.resolved(Tcp, SERVER);

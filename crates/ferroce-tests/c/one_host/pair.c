@@ -73,6 +73,8 @@ struct rdma_cm_id *start_connection(void)
 		MUST(!rdma_create_qp(id, pd, &wishes) && !rdma_accept(id, &depths) && !rdma_destroy_id(listener));
 		return id;
 	}
+	/* A READ that is asked for again, of a queue pair that has failed since, ends only with its retries. */
+	MUST(!rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &(uint8_t){ 12 }, 1));
 	MUST(!rdma_resolve_addr(id, NULL, at(port), 2000));
 	expect(RDMA_CM_EVENT_ADDR_RESOLVED);
 	MUST(!rdma_resolve_route(id, 2000));

@@ -41,7 +41,8 @@ fn unreliable_messages_wait_for_a_slow_interface() {
     // More than any socket holds. The server ends only if every message arrives.
     for options in ["-c UC -s 65536 -n 300 -r 512", "-c UD -s 1024 -n 12000 -r 16000"] {
         let (server, client) = Host::pair(1500);
-        client.root("tc qdisc add dev eth0 root tbf rate 200mbit burst 64k limit 100m").succeeds();
+        // Slow enough for a debug build that shares its core, since nothing waits for a receiver.
+        client.root("tc qdisc add dev eth0 root tbf rate 30mbit burst 64k limit 100m").succeeds();
         finish(start(&server, &client, &format!("ib_send_bw -F {options}")));
     }
 }

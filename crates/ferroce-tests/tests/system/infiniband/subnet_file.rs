@@ -114,7 +114,8 @@ fn the_broadcast_groups_qkey_is_used_end_to_end() {
     }
     let packets = capture.finish();
     packets.assert_well_formed();
-    assert_eq!(packets.count("infiniband.bth.destqp != 1"), 20);
+    // A process itself has the first number of its block, where peers ask who is there.
+    assert_eq!(packets.count("infiniband.bth.destqp & 0xfff && infiniband.bth.destqp != 1"), 20);
     assert_eq!(packets.count("infiniband.deth.q_key == 0x5151"), 20);
 
     let _server = server.job("udaddy -p 2").serve();
