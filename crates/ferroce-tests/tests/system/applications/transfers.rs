@@ -27,7 +27,8 @@ fn write_and_read_back(driver: &str, least: [u64; 2]) {
 #[test]
 #[ignore = "scripts/applications runs it"]
 fn nixl_writes_and_reads() {
-    write_and_read_back("nixl.py", [0, MOVED]);
+    // UCX stripes a large write over every way that it has, and gives TCP about a fifth.
+    write_and_read_back("nixl.py", [0, MOVED * 3 / 4]);
 }
 
 #[test]
