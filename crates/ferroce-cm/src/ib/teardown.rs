@@ -279,9 +279,12 @@ impl Connections {
             connection.peer_left_early =
                 connection.mad_path.local && connection.state == State::DisconnectReceived;
         }
+        // A local listener hangs up on shared memory whose layout it does not know.
+        let is_unheard = connection.mad_path.local && connection.state == State::RequestSent;
+        let doubt = if is_unheard { ", or it runs another release of ferroce" } else { "" };
         let rejected = |reason| {
             let private_data = Reject::default().private_data.into();
-            Notice::Rejected { reason, private_data, cause: why.into() }
+            Notice::Rejected { reason, private_data, cause: format!("{why}{doubt}") }
         };
         let notice = match connection.state {
             State::RequestReceived => {

@@ -135,9 +135,11 @@ pub(super) fn refusal(report: Report) -> Error {
         (true, NO_LISTENER) | (false, 1) => {
             (false, "nothing listens on that port: start the server first")
         }
-        (true, 28) | (false, 2) => {
-            (true, "the peer refused, or listens on another of its addresses")
-        }
+        (true, 28) | (false, 2) => (
+            true,
+            "the peer refused, listens on another of its addresses, or runs another release of \
+             ferroce on this host",
+        ),
         (true, 4) => (false, "the peer gave up waiting"),
         (true, 10) => (false, "the peer still has an old connection to this queue pair: try again"),
         _ => (false, "the peer's connection manager refused"),
