@@ -64,7 +64,7 @@ void case_late_ring(long destroys)
 	int set = epoll_create1(0);
 	MUST(!epoll_ctl(set, EPOLL_CTL_ADD, channel->fd, &event));
 	post_receive(id, mr);
-	MUST(!ibv_req_notify_cq(cq, 0));
+	MUST(!serves || !ibv_req_notify_cq(cq, 0));
 	meet();
 	if (!serves)
 		send_until_held(id, mr);

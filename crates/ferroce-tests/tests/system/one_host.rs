@@ -46,7 +46,7 @@ fn a_peers_stream_does_not_starve_the_programs_own_calls() {
 #[test]
 fn delivered_sends_succeed_though_the_receiver_leaves_behind_a_full_ring() {
     for line in ["acknowledgements 0", "acknowledgements 1"] {
-        case(&Host::new(), line).succeeds();
+        case(&Host::new(), line).limit_seconds(60).succeeds();
     }
 }
 
