@@ -1,11 +1,12 @@
 //! Where the library's own memory comes from.
 //!
-//! The C library's allocator is the quickest, but there are two times when it will not do, and one of
+//! The C library's allocator is the quickest, but there are three times when it will not do, and one of
 //! our own serves:
 //!
 //! - The program brings an allocator. That calls `munmap` and `madvise` with its locks held, and our
 //!   stand-ins for those allocate, and wait for threads that do.
 //! - A signal handler runs. It may have interrupted `malloc`, and still disconnect or open a file.
+//! - The process has run out of memory. Rust would abort it, before a call could return `ENOMEM`.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr;
@@ -26,7 +27,7 @@ struct Allocator;
 
 const UNDECIDED: u8 = 0;
 const LIBCS: u8 = 1;
-/// The C library's, except while a handler runs.
+/// The C library's, except while a handler runs or memory is short.
 const MIXED: u8 = 2;
 const OWN: u8 = 3;
 static MODE: AtomicU8 = AtomicU8::new(UNDECIDED);
@@ -41,6 +42,10 @@ static HIGHEST: AtomicUsize = AtomicUsize::new(0);
 /// The word before each of our own blocks, where the C library's have their size.
 const MARK: usize = usize::MAX;
 
+/// What our own allocator keeps at hand, and the largest block that may come from it when memory is short.
+const RESERVE: usize = 512 << 10;
+const SMALL: usize = 32 << 10;
+
 /// Chooses, if that has not been done. It must come before [`during_handler`].
 pub fn mode() -> u8 {
     if MODE.load(Relaxed) == UNDECIDED {
@@ -51,6 +56,19 @@ pub fn mode() -> u8 {
         }
     }
     MODE.load(Relaxed)
+}
+
+/// Sets address space aside for small blocks. It is not resident until they need it.
+pub fn reserve() {
+    let layout = Layout::new::<[u8; RESERVE]>();
+    let _shield = Shield::raise();
+    // SAFETY: the block goes straight back, and the allocator keeps so little mapped.
+    unsafe {
+        let block = GlobalDlmalloc.alloc(layout);
+        if !block.is_null() {
+            GlobalDlmalloc.dealloc(block, layout);
+        }
+    }
 }
 
 /// Runs a signal handler of the program's.
@@ -66,21 +84,13 @@ unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise.
-        unsafe {
-            if takes_libcs() { System.alloc(linkable(layout)) } else { allocate(layout, false) }
-        }
+        unsafe { take(layout, false) }
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise.
-        unsafe {
-            if takes_libcs() {
-                System.alloc_zeroed(linkable(layout))
-            } else {
-                allocate(layout, true)
-            }
-        }
+        unsafe { take(layout, true) }
     }
 
     #[inline]
@@ -93,6 +103,22 @@ unsafe impl GlobalAlloc for Allocator {
                 release(block, layout)
             }
         }
+    }
+}
+
+#[inline(always)]
+unsafe fn take(layout: Layout, zeroed: bool) -> *mut u8 {
+    // SAFETY: the caller promises that the size is not zero.
+    unsafe {
+        if takes_libcs() {
+            let linkable = linkable(layout);
+            let block = if zeroed { System.alloc_zeroed(linkable) } else { System.alloc(linkable) };
+            if !block.is_null() || layout.size() > SMALL {
+                return block;
+            }
+            let _ = MODE.compare_exchange(LIBCS, MIXED, SeqCst, SeqCst);
+        }
+        allocate(layout, zeroed)
     }
 }
 

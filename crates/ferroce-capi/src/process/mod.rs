@@ -41,10 +41,11 @@ pub fn watch(region: &Arc<MemoryRegion<Host>>) -> Option<Watch> {
 pub fn prepare() {
     #[cfg(not(test))]
     imports::bind_directly();
+    allocator::mode();
+    allocator::reserve();
     if lookup::precedes_libc() {
         // SAFETY: what `dlopen` loads comes after the C library.
         unsafe { shield::enable() };
-        allocator::mode();
         signals::wrap_handlers();
         STANDS_IN.store(true, Ordering::Relaxed);
     }
