@@ -34,11 +34,13 @@ fn next_event(
         let Some(channel) = kept.map_or_else(channel, |kept| Ok(Some(kept)))? else {
             return Ok(Attempt::SleepForEver);
         };
-        asked.set(true);
+        let is_first_look = !asked.replace(true);
         if waiting::took_token() {
             channel.took_token();
         }
-        if let Some(event) = Event::next(&channel, Duration::ZERO)? {
+        let present = Event::next(&channel, Duration::ZERO)?;
+        channel.set_watched(is_first_look && present.is_some());
+        if let Some(event) = present {
             return Ok(Attempt::Done(event));
         }
         ensure!(channel.signal().is_blocking(), EAGAIN, "no event is waiting");

@@ -1,5 +1,6 @@
 //! Event channels.
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -9,12 +10,19 @@ use ferroce_types::Result;
 use rustc_hash::FxHashMap;
 
 use super::{Event, Id};
-use crate::{Engine, EventQueue, Platform, lock};
+use crate::{Engine, EventQueue, Platform, Signal, lock};
 
 /// A queue of events (`rdma_event_channel`). Its ids may belong to other engines than its own.
 pub struct Channel<P: Platform> {
     queue: EventQueue<P, Queued<P>>,
     ledger: Mutex<Ledger<P>>,
+    /// The thread that seems to wait for the descriptor before it reads, or 0.
+    watcher: AtomicUsize,
+}
+
+fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
 /// An event that the program has not read.
@@ -38,6 +46,7 @@ impl<P: Platform> Channel<P> {
         Ok(Arc::new(Self {
             queue: EventQueue::new(engine)?,
             ledger: Mutex::new(Ledger { members: FxHashMap::default(), stale: 0 }),
+            watcher: 0.into(),
         }))
     }
 
@@ -49,6 +58,18 @@ impl<P: Platform> Channel<P> {
     /// See [`EventQueue::took_token`].
     pub fn took_token(&self) {
         self.queue.took_token();
+    }
+
+    /// Says whether the calling thread found an event at once, as one does that has watched the
+    /// descriptor. If so, other threads give it a moment before they withdraw an event.
+    pub fn set_watched(&self, is_watched: bool) {
+        self.watcher.store(if is_watched { this_thread() } else { 0 }, Relaxed);
+    }
+
+    /// Whether another thread may have seen the descriptor readable, and would sleep in its read
+    /// if the event were gone.
+    pub(super) fn is_watched(&self) -> bool {
+        ![0, this_thread()].contains(&self.watcher.load(Relaxed)) && self.signal().is_blocking()
     }
 
     /// Waits for the next event, unless the descriptor is non-blocking (`EAGAIN`).
@@ -129,18 +150,20 @@ impl<P: Platform> Channel<P> {
     /// Takes the chosen events out, in order.
     pub(super) fn extract(&self, choose: impl FnMut(&Queued<P>) -> bool) -> Vec<Queued<P>> {
         let events = self.queue.extract(choose);
-        self.account_for(&events);
+        self.account_for(events.iter().map(|queued| &queued.id));
         events
     }
 
     fn read(&self, queued: Queued<P>, prepare: &mut impl FnMut(&Id<P>)) -> Option<Event<P>> {
-        self.account_for(std::slice::from_ref(&queued));
-        Event::read(queued, prepare)
+        let id = Arc::clone(&queued.id);
+        let event = Event::read(queued, prepare);
+        self.account_for([&id]);
+        event
     }
 
-    fn account_for(&self, taken: &[Queued<P>]) {
-        for queued in taken {
-            queued.id.unread.fetch_sub(1, Relaxed);
+    fn account_for<'a>(&self, taken: impl IntoIterator<Item = &'a Arc<Id<P>>>) {
+        for id in taken {
+            id.unread.fetch_sub(1, Relaxed);
         }
         self.sweep(&mut lock(&self.ledger));
     }

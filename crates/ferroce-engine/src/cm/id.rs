@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use ferroce_check::{Kind, Object};
 use ferroce_cm::{Addresses, Driving, EventDetail, IdOption};
+use ferroce_transport::pause;
 use ferroce_types::cm::{Address, Ece, EventKind, PathRecord, PortSpace};
 use ferroce_types::{QpType, Result, error};
 
@@ -17,6 +18,9 @@ use super::multicast::Group;
 use super::world::World;
 use super::{Channel, Session};
 use crate::{Device, Engine, Platform, QueuePair};
+
+/// How long a destruction waits for a thread that watches the channel to read the id's events.
+const WATCHERS_TIME: Duration = Duration::from_millis(20);
 
 /// One end of a connection, a listener, or a user of datagrams (`rdma_cm_id`).
 ///
@@ -28,7 +32,7 @@ pub struct Id<P: Platform> {
     qp_type: QpType,
     token: AtomicU64,
     destroyed: AtomicBool,
-    /// How many of its events are in its channel.
+    /// How many of its events are in its channel, or are being read.
     pub(super) unread: AtomicUsize,
     pub(super) outstanding: Outstanding,
 }
@@ -256,28 +260,57 @@ impl<P: Platform> Id<P> {
     /// acknowledged. A listener's include its connection requests. The queue pair lives on.
     pub fn destroy(&self) -> Result<()> {
         if !self.engine.platform().is_inherited() {
-            self.close()?;
+            self.close_after_watcher()?;
             self.engine.ended(self, Ok(true))?;
             self.await_acknowledgements("destruction", None);
         }
         Ok(())
     }
 
-    pub(super) fn close(&self) -> Result<()> {
-        self.engine.cm.call(&self.engine, |Session { machine, entries, mut world, .. }| {
-            // After the engine's shutdown the machine no longer knows the id.
-            let requests = machine.destroy_id(&mut world, self.key).unwrap_or_default();
-            for key in requests.into_iter().chain([self.key]) {
-                let Some(Entry { id, channel, groups, .. }) = entries.remove(&key) else {
-                    continue;
-                };
-                groups.into_iter().for_each(Group::detach);
-                self.engine.unwatch_peer(key);
-                id.destroyed.store(true, Relaxed);
-                channel.dismiss(&id, id.unread.load(Relaxed));
+    /// On Linux the calls that lead up to a destruction take long enough for another thread to read
+    /// the last event, and programs such as rping rely on it.
+    fn close_after_watcher(&self) -> Result<()> {
+        let (platform, mut deadline) = (self.engine.platform(), None);
+        for tries in 0.. {
+            let is_closed = self.engine.cm.call(&self.engine, |session| {
+                let unread =
+                    session.entries.get(&self.key).filter(|_| self.unread.load(Relaxed) > 0);
+                if let Some(entry) = unread.filter(|entry| entry.channel.is_watched()) {
+                    if platform.now() < *deadline.get_or_insert(platform.now() + WATCHERS_TIME) {
+                        return Ok(false);
+                    }
+                    entry.channel.set_watched(false);
+                }
+                self.remove(session);
+                Ok(true)
+            })?;
+            if is_closed {
+                break;
             }
+            pause(tries);
+        }
+        Ok(())
+    }
+
+    pub(super) fn close(&self) -> Result<()> {
+        self.engine.cm.call(&self.engine, |session| {
+            self.remove(session);
             Ok(())
         })
+    }
+
+    fn remove(&self, Session { machine, entries, mut world, .. }: Session<'_, P>) {
+        // After the engine's shutdown the machine no longer knows the id.
+        let requests = machine.destroy_id(&mut world, self.key).unwrap_or_default();
+        for key in requests.into_iter().chain([self.key]) {
+            let Some(Entry { id, channel, groups, .. }) = entries.remove(&key) else {
+                continue;
+            };
+            groups.into_iter().for_each(Group::detach);
+            self.engine.unwatch_peer(key);
+            id.destroyed.store(true, Relaxed);
+            channel.dismiss(&id, id.unread.load(Relaxed));
+        }
     }
 
     /// Does `work` under the manager's lock.

@@ -10,6 +10,7 @@
  *   farewell HOW [NETNS ADDRESS] talks with a peer that leaves at once, by "exit" or "disconnect"
  *   scarce WHAT                 connects with ever more "descriptors" or "memory" allowed
  *   starved                     is connected to while it has no descriptor free
+ *   watcher                     destroys an id whose event another thread is about to read
  *   deny WHAT COMMAND...        runs a command with "process_vm_readv" or "ipv6" forbidden
  */
 #include "faults.h"
@@ -107,7 +108,8 @@ int main(int count, char **arguments)
 		int least;
 		void (*run)(char **);
 	} cases[] = {CASE(transfer, 3), CASE(kills, 1),   CASE(threads, 1), CASE(epoll, 1),
-		     CASE(scarce, 1),   CASE(starved, 0), CASE(deny, 2),    CASE(farewell, 1)};
+		     CASE(scarce, 1),   CASE(starved, 0), CASE(deny, 2),    CASE(farewell, 1),
+		     CASE(watcher, 0)};
 
 	setlinebuf(stdout);
 	srandom(getpid());

@@ -146,6 +146,11 @@ fn too_little_address_space_gives_an_error() {
 }
 
 #[test]
+fn a_thread_that_saw_an_event_gets_it_before_its_id_is_destroyed() {
+    case(&Host::loopback_only(), "watcher").succeeds();
+}
+
+#[test]
 fn a_listener_with_no_descriptor_free_answers_once_it_has_one() {
     let host = Host::loopback_only();
     let mut server = case(&host, "starved").env("FERROCE_LOG", "warn").spawn();
