@@ -192,18 +192,15 @@ pub fn scale(arguments: &str, figure: &str) -> f64 {
     number(found.unwrap_or_else(|| panic!("no {figure} in:\n{printed}")))
 }
 
-/// What callgrind counts for each further piece of `work` of `c/scale`, the program's own included.
+/// What callgrind counts for each piece of `work` of `c/scale`, the program's own included.
 pub fn instructions(work: &str) -> f64 {
-    const COUNT: u32 = 20_000;
+    const COUNT: u32 = 100_000;
     let host = Host::new();
-    let total = |count| {
-        let line = format!("{} {} {work} {count}", program("scale"), host.ipv4());
-        let callgrind = "valgrind --tool=callgrind --callgrind-out-file=/dev/null";
-        let printed = host.rdma(format!("{callgrind} {line}")).succeeds().stderr;
-        let found = printed.lines().find_map(|line| Some(line.split_once("Collected :")?.1));
-        number(found.unwrap_or_else(|| panic!("no count in:\n{printed}")))
-    };
-    (total(2 * COUNT) - total(COUNT)) / f64::from(COUNT)
+    let line = format!("{} {} {work} {COUNT}", program("scale"), host.ipv4());
+    let callgrind = "valgrind --tool=callgrind --callgrind-out-file=/dev/null";
+    let printed = host.rdma(format!("{callgrind} --toggle-collect=counted* {line}")).succeeds();
+    let found = printed.stderr.lines().find_map(|line| Some(line.split_once("Collected :")?.1));
+    number(found.unwrap_or_else(|| panic!("no count in:\n{printed}"))) / f64::from(COUNT)
 }
 
 /// GETs a second that `valkey-benchmark` gets from a server, over RDMA or else over TCP.

@@ -273,6 +273,20 @@ static void processes(void)
 	printf("millions %f\n", shared->total / 1e6);
 }
 
+/* Callgrind counts only what runs inside it. */
+static __attribute__((noinline)) void counted(struct ibv_mr **regions, int region_count)
+{
+	for (int i = 0; i < count; i++) {
+		struct ibv_wc done[2];
+		node.region = regions[i % region_count];
+		post_receive(&node, node.ids[1]);
+		post_send(&node, node.ids[0], IBV_WR_SEND, 8, true);
+		for (int found = 0; found < 2;)
+			found += ibv_poll_cq(node.cq, 2 - found, done + found);
+		MUST(done[0].status == IBV_WC_SUCCESS && done[1].status == IBV_WC_SUCCESS);
+	}
+}
+
 /* COUNT 8-byte SENDs between two QPs of this process, each with its receive and both completions. */
 static void exchange(int region_count)
 {
@@ -284,15 +298,7 @@ static void exchange(int region_count)
 		handle_event(&node);
 	for (int i = 0; i < region_count; i++)
 		MUST(regions[i] = ibv_reg_mr(node.domain, calloc(1, BUFFER), BUFFER, IBV_ACCESS_LOCAL_WRITE));
-	for (int i = 0; i < count; i++) {
-		struct ibv_wc done[2];
-		node.region = regions[i % region_count];
-		post_receive(&node, node.ids[1]);
-		post_send(&node, node.ids[0], IBV_WR_SEND, 8, true);
-		for (int found = 0; found < 2;)
-			found += ibv_poll_cq(node.cq, 2 - found, done + found);
-		MUST(done[0].status == IBV_WC_SUCCESS && done[1].status == IBV_WC_SUCCESS);
-	}
+	counted(regions, region_count);
 }
 
 static void send_1(void) { exchange(1); }
