@@ -64,6 +64,9 @@ static void remote_fault(enum ibv_wr_opcode opcode, enum fault fault)
 		self.peer.key ^= fault == WRONG_KEY ? 0x80 : 0;
 		fail_with(work(opcode, &local, 1, offset), IBV_WC_REM_ACCESS_ERR);
 	}
+	/* Between hosts a READ may be asked for in parts, and those within the region are allowed. */
+	if (requester && opcode == IBV_WR_RDMA_READ && fault == PAST_THE_END)
+		blank(0, WINDOW - 8);
 	check_memory(opcode);
 	if (fault != DEREGISTERED)
 		EQUAL(ibv_dereg_mr(window), 0);
