@@ -25,7 +25,7 @@ use crate::pollers::{self, HABITS};
 use crate::random::Random;
 use crate::udp::{Membership, News, OwnPort, Wire, WireLink};
 use crate::wakers::Wakers;
-use crate::{EventSignal, Region, directory, lock};
+use crate::{EventSignal, Region, Sleeper, directory, lock};
 
 type HostLink = AnyLink<Host, WireLink>;
 
@@ -321,6 +321,7 @@ impl Platform for Host {
 
     fn expect_sleep(engine: &Arc<Engine<Self>>) {
         engine.platform().wire.get().inspect(|wire| wire.flush_for_sleep());
+        Sleeper::enrol(engine.platform().engine().platform());
         HABITS.with(|habits| ferroce_link::hand_over(engine, habits));
     }
 

@@ -18,6 +18,7 @@ mod registry;
 mod requests;
 pub mod scratch;
 mod signal;
+mod sleeper;
 mod system_call;
 #[cfg(test)]
 mod testing;
@@ -35,3 +36,4 @@ pub use logging::{init_logging, is_own_log};
 pub use memory::Region;
 pub use registry::{engine, engine_on, reset_devices};
 pub use signal::EventSignal;
+pub use sleeper::Sleeper;

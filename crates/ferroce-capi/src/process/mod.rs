@@ -8,6 +8,7 @@
 mod absent;
 mod allocator;
 mod descriptors;
+mod epoll;
 mod heap;
 #[cfg(not(test))]
 mod imports;

@@ -15,6 +15,8 @@ use crate::alarm::now;
 
 /// Packets that have waited longer than this should not have.
 const PROMPT: Duration = Duration::from_micros(200);
+/// An event loop sends what it has gathered after this long.
+const SHARE: Duration = Duration::from_micros(80);
 /// After a run of this many posts, the next run's first waits too.
 const LONG_RUN: u32 = 8;
 /// How many posts leave at once after packets have waited too long.
@@ -85,8 +87,14 @@ impl Gathering {
                 self.suspended.store(left, Relaxed);
                 return Moment::Now;
             }
-            if self.since.load(Relaxed) == 0 {
-                self.since.store(now().0, Relaxed);
+            match self.since.load(Relaxed) {
+                0 => self.since.store(now().0, Relaxed),
+                // The peer can work on these while the loop goes on.
+                since if company != Company::SameQueuePair && now() - Instant(since) > SHARE => {
+                    self.since.store(0, Relaxed);
+                    return Moment::Now;
+                }
+                _ => {}
             }
             moment
         })

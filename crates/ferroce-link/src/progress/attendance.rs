@@ -1,7 +1,9 @@
 //! Whether the program is looking after its own links.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use ferroce_types::Instant;
 
 use crate::ring::Wake;
 
@@ -27,6 +29,10 @@ pub struct Attendance {
     handed_over: AtomicBool,
     /// Whether the progress thread will look again within a tick.
     ticking: AtomicBool,
+    /// When a thread of the program last went to sleep with the wire among its descriptors.
+    last_watch: AtomicU64,
+    /// Whether the progress thread leaves the wire to such threads, until the next tick.
+    program_has_wire: AtomicBool,
 }
 
 impl Attendance {
@@ -78,6 +84,23 @@ impl Attendance {
     /// Whether links may stay unarmed.
     pub fn is_attended(&self) -> bool {
         self.is_ticking() && !self.handed_over.load(SeqCst)
+    }
+
+    pub fn handle_watch(&self, now: Instant) {
+        self.last_watch.store(now.0, Relaxed);
+    }
+
+    pub fn last_watch(&self) -> Instant {
+        Instant(self.last_watch.load(Relaxed))
+    }
+
+    pub fn set_program_has_wire(&self, has_wire: bool) {
+        self.program_has_wire.store(has_wire, SeqCst);
+    }
+
+    #[inline]
+    pub fn program_has_wire(&self) -> bool {
+        self.program_has_wire.load(SeqCst)
     }
 
     /// What an armed link asks of its peer.

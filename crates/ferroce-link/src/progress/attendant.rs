@@ -7,7 +7,7 @@ use std::time::Duration;
 use ferroce_engine::{Engine, Poller};
 use ferroce_types::Instant;
 
-use super::attendance::Activity;
+use super::attendance::{Activity, Attendance};
 use super::calls::ROUNDS_IN_A_RING;
 use super::{arm, empty, visit, visit_wire};
 use crate::peer::Lane;
@@ -19,6 +19,8 @@ use crate::{Peer, Round, Socket, System};
 const TICK: Duration = Duration::from_millis(2);
 /// Links that were quiet for this long leave the polled set.
 const COOLING: Duration = Duration::from_millis(100);
+/// A program that has let packets wait for a tick gets the wire back after this long.
+const DISTRUST: Duration = Duration::from_millis(40);
 /// Looking at this many quiet rings costs less than arming them.
 const ALWAYS_HOT: usize = 4;
 /// It looks at its descriptors again after this many rounds on a link.
@@ -34,14 +36,16 @@ pub struct Attendant<S: System> {
     last_wake: Instant,
     /// Until then the program may be spinning, and lingering would take the core from it.
     left_alone_from: Instant,
+    /// Until then the wire is not left to the program, which has let packets wait.
+    trusted_from: Instant,
     next_cooling: Instant,
 }
 
 impl<S: System> Default for Attendant<S> {
     fn default() -> Self {
-        let (hot, activities, next_tick, last_wake, left_alone_from, next_cooling) =
-            Default::default();
-        Self { hot, activities, next_tick, last_wake, left_alone_from, next_cooling }
+        let (hot, activities, next_tick, last_wake) = Default::default();
+        let (left_alone_from, trusted_from, next_cooling) = Default::default();
+        Self { hot, activities, next_tick, last_wake, left_alone_from, trusted_from, next_cooling }
     }
 }
 
@@ -103,7 +107,9 @@ impl<S: System> Attendant<S> {
         }
         // It insists, since a polling program leaves each MAD to it with only one kick.
         let mut round = self.visit(engine, Caller::Insistent);
-        round |= visit_wire(engine, true);
+        let from_wire = visit_wire(engine, true);
+        round |= from_wire;
+        let program_has_wire = self.leave_wire(&progress.attendance, now, from_wire.worked);
 
         if progress.attendance.is_attended() {
             if !progress.wire_is_hot.load(Relaxed) {
@@ -115,11 +121,25 @@ impl<S: System> Attendant<S> {
         if is_wanted && self.linger(engine) {
             return Some(Duration::ZERO);
         }
-        system.watch_wire();
+        if !program_has_wire {
+            system.watch_wire();
+        }
         if !arm(engine, &self.hot, progress.attendance.wake(), Caller::Insistent, ROUNDS) {
             return Some(Duration::ZERO);
         }
         self.next_tick.map(|_| TICK)
+    }
+
+    /// Decides whether packets wake only the program. One that also sleeps in other ways would have
+    /// them wait for each tick.
+    fn leave_wire(&mut self, attendance: &Attendance, now: Instant, found_packets: bool) -> bool {
+        let away = now - attendance.last_watch();
+        if found_packets && attendance.program_has_wire() && away > TICK / 2 {
+            self.trusted_from = now + DISTRUST;
+        }
+        let has_wire = self.is_ticking() && away < TICK && now >= self.trusted_from;
+        attendance.set_program_has_wire(has_wire);
+        has_wire
     }
 
     #[inline(never)]

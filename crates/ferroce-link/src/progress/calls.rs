@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ferroce_engine::{Engine, Poller};
 
@@ -16,6 +17,8 @@ const NUDGE_AFTER: u32 = 64;
 const YIELD_EVERY: u32 = 1024;
 /// A thread that keeps finding work is thorough once in this many polls.
 const THOROUGH_WHEN_BUSY: u32 = 1024;
+/// In an event loop, one of this many polls of armed queues looks at the wire.
+const WIRE_EVERY: u32 = 32;
 /// A thread that is about to sleep leaves any more than this to the progress thread.
 const ROUNDS_BEFORE_SLEEP: usize = 4;
 /// No ring holds more, and a peer that keeps filling it must not keep the caller.
@@ -56,7 +59,13 @@ fn poll_as<S: System>(engine: &Arc<Engine<S>>, habits: &Habits, polling: bool, c
     let mut worked = progress.hot.of(own).try_lock().is_some_and(|peers| {
         visit(engine, &peers, if is_thorough { Poller::ANY } else { own }, caller).worked
     });
-    worked |= visit_wire(engine, false).worked;
+    // An event loop looks at the wire before it sleeps, and gets more for each system call then.
+    if polling
+        || !progress.attendance.program_has_wire()
+        || habits.polls.get().is_multiple_of(WIRE_EVERY)
+    {
+        worked |= visit_wire(engine, false).worked;
+    }
     if polling {
         progress.attendance.handle_poll(worked);
     }
@@ -112,10 +121,30 @@ pub fn hand_over<S: System>(engine: &Arc<Engine<S>>, habits: &Habits) {
     let is_done = progress.hot.of(habits.poller.get()).try_lock().is_some_and(|peers| {
         arm(engine, &peers, progress.attendance.wake(), Caller::Hurried, ROUNDS_BEFORE_SLEEP)
     });
-    system.watch_wire();
+    if !progress.attendance.program_has_wire() {
+        system.watch_wire();
+    }
     if !is_done {
         system.kick();
     }
+}
+
+/// Whether the program's events come often enough for its event loop to spin, and watch the wire.
+#[inline]
+pub fn is_busy<S: System>(system: &S) -> bool {
+    system.shared().attendance.is_ticking()
+}
+
+/// Delivers what other hosts have sent, on a thread that sleeps with the wire among its descriptors.
+/// Returns false if the wire is quiet, and so the progress thread's.
+pub fn mind_wire<S: System>(engine: &Arc<Engine<S>>, woken: bool) -> bool {
+    let system = engine.platform();
+    let is_hot = system.shared().wire_is_hot.load(Relaxed);
+    if is_hot {
+        system.shared().attendance.handle_watch(system.now());
+        visit_wire(engine, woken);
+    }
+    is_hot
 }
 
 /// Delivers what local peers have sent, at least until `done`.

@@ -4,7 +4,8 @@
 //! - **Asleep.** Every link is armed: a local peer rings the doorbell, and the wire wakes it.
 //! - **Ticking.** The program is making calls, and the thread looks at each tick whether that is
 //!   still so. While the program polls, links stay unarmed and cost no system call. While it sleeps
-//!   on a completion channel, an invited peer wakes it directly. The tick delivers what it misses.
+//!   on a completion channel, an invited peer wakes it directly, and so does the wire if it sleeps
+//!   in `epoll_wait`. The tick delivers what it misses.
 
 mod attendance;
 mod attendant;
@@ -20,7 +21,7 @@ use ferroce_engine::{Engine, Poller};
 
 use self::attendance::Attendance;
 pub use self::attendant::Attendant;
-pub use self::calls::{Habits, deliver, hand_over, poll, spin};
+pub use self::calls::{Habits, deliver, hand_over, is_busy, mind_wire, poll, spin};
 use self::hot::HotPeers;
 pub use self::spinner::{SPIN, Spin, Spinner};
 use crate::ring::Wake;

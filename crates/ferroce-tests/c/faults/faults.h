@@ -71,4 +71,5 @@ void case_farewell(char **arguments);
 void case_scarce(char **arguments);
 void case_starved(char **arguments);
 void case_watcher(char **arguments);
+void case_event_loop(char **arguments);
 void case_deny(char **arguments);

@@ -11,6 +11,7 @@
  *   scarce WHAT                 connects with ever more "descriptors" or "memory" allowed
  *   starved                     is connected to while it has no descriptor free
  *   watcher                     destroys an id whose event another thread is about to read
+ *   event_loop PEER             sleeps in epoll_wait between messages from PEER, or "listen"
  *   deny WHAT COMMAND...        runs a command with "process_vm_readv" or "ipv6" forbidden
  */
 #include "faults.h"
@@ -109,7 +110,7 @@ int main(int count, char **arguments)
 		void (*run)(char **);
 	} cases[] = {CASE(transfer, 3), CASE(kills, 1),   CASE(threads, 1), CASE(epoll, 1),
 		     CASE(scarce, 1),   CASE(starved, 0), CASE(deny, 2),    CASE(farewell, 1),
-		     CASE(watcher, 0)};
+		     CASE(watcher, 0),  CASE(event_loop, 1)};
 
 	setlinebuf(stdout);
 	srandom(getpid());

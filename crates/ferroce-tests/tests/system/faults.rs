@@ -151,6 +151,14 @@ fn a_thread_that_saw_an_event_gets_it_before_its_id_is_destroyed() {
 }
 
 #[test]
+fn packets_from_another_host_wake_an_event_loop_directly() {
+    let (_cores, (server, client)) = (reserve_cores(), Host::pair(1500));
+    let listener = case(&server, "event_loop listen").serve();
+    case(&client, format!("event_loop {}", server.ipv4())).succeeds();
+    listener.succeeds();
+}
+
+#[test]
 fn a_listener_with_no_descriptor_free_answers_once_it_has_one() {
     let host = Host::loopback_only();
     let mut server = case(&host, "starved").env("FERROCE_LOG", "warn").spawn();
