@@ -6,6 +6,7 @@
  */
 #include <dirent.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -281,8 +282,9 @@ static __attribute__((noinline)) void counted(struct ibv_mr **regions, int regio
 		node.region = regions[i % region_count];
 		post_receive(&node, node.ids[1]);
 		post_send(&node, node.ids[0], IBV_WR_SEND, 8, true);
-		for (int found = 0; found < 2;)
-			found += ibv_poll_cq(node.cq, 2 - found, done + found);
+		/* Valgrind runs one thread at a time, and the progress thread may have the work. */
+		for (int found = 0; (found += ibv_poll_cq(node.cq, 2 - found, done + found)) < 2;)
+			sched_yield();
 		MUST(done[0].status == IBV_WC_SUCCESS && done[1].status == IBV_WC_SUCCESS);
 	}
 }
