@@ -25,7 +25,7 @@ const SHAPE: Shape = Shape {
     // Small enough that both sides copy at once.
     most_copied: 16 << 10,
     // From here on, one copy by the kernel beats two through the ring.
-    least_lent: 64 << 10,
+    least_lent: 128 << 10,
     // A pull holds the receiver's queue pair, so it is kept to a fraction of a millisecond.
     most_lent: 1 << 20,
 };
