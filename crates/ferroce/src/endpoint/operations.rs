@@ -126,17 +126,24 @@ impl Pipe {
             if !sending.has_room(count) || !(may_post || may_defer) {
                 return Ok(None);
             }
-            let ticket = sending.awaited.issue();
-            for (index, request) in batch.take().into_iter().flatten().enumerate() {
-                let note = Note { ticket, is_last: index + 1 == count, ..Note::default() };
-                if let Err(error) = self.start_one(sending, request, note, may_post) {
-                    sending.awaited.remove(ticket);
-                    if index > 0 {
-                        // Nothing would tell of the end of those before it.
-                        self.fail(error.clone());
-                    }
-                    return Err(error);
+            let Some(mut requests) = batch.take().map(IntoIterator::into_iter) else {
+                return Ok(None);
+            };
+            let (ticket, before) = (sending.awaited.issue(), sending.queue.len());
+            let started = match count {
+                1 => Ok(()),
+                _ => sending.start_list(requests.by_ref().take(count - 1), ticket),
+            };
+            let has_begun = sending.queue.len() > before;
+            let note = Note { ticket, is_last: true, ..Note::default() };
+            let start_last = |request| self.start_last(sending, request, note, may_post);
+            if let Err(error) = started.and_then(|()| requests.next().map_or(Ok(()), start_last)) {
+                sending.awaited.remove(ticket);
+                if has_begun {
+                    // Nothing would tell of the end of those before it.
+                    self.fail(error.clone());
                 }
+                return Err(error);
             }
             Ok(Some(Ticket { pipe: self, number: ticket }))
         })
@@ -195,7 +202,7 @@ impl Pipe {
     }
 
     #[inline(always)]
-    fn start_one(
+    fn start_last(
         &self,
         sending: &mut Sending,
         request: SendRequest<'_>,
@@ -207,9 +214,7 @@ impl Pipe {
         if let SendOperation::Send(_) = operation {
             self.start_message(sending, request, note, may_post)?;
         } else {
-            let has_buffer = matches!(request.local, Local::Owned(Owned::Buffer(_)));
-            note.ticket = if has_buffer || note.is_last { note.ticket } else { 0 };
-            self.post(sending, request, (note.is_last, None), note)?;
+            self.post(sending, request, (true, None), note)?;
         }
         sending.statistics.count(operation, length);
         Ok(())

@@ -88,6 +88,23 @@ impl Sending {
     pub fn has_room(&self, requests: usize) -> bool {
         self.queue.room() >= requests + SPARE as usize
     }
+
+    /// Posts the requests of a batch that come before its last.
+    #[inline(always)]
+    pub fn start_list<'a>(
+        &mut self,
+        requests: impl Iterator<Item = SendRequest<'a>>,
+        ticket: u64,
+    ) -> Result<()> {
+        let before = self.queue.len();
+        let posted = self.queue.post_list(requests, |request| {
+            self.statistics.count(request.operation, request.local.length());
+            let has_buffer = matches!(request.local, Local::Owned(Owned::Buffer(_)));
+            Note { ticket: if has_buffer { ticket } else { 0 }, ..Note::default() }
+        });
+        self.unfinished += self.queue.len() - before;
+        posted
+    }
 }
 
 impl Pipe {

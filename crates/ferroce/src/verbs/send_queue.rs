@@ -100,6 +100,33 @@ impl<T: Send> SendQueue<T> {
         Ok(())
     }
 
+    /// Posts a connection's requests as one list, with no signal. It stops at the first refusal.
+    #[inline(always)]
+    pub fn post_list<'a>(
+        &mut self,
+        mut requests: impl Iterator<Item = SendRequest<'a>>,
+        mut note: impl FnMut(&SendRequest<'a>) -> T,
+    ) -> Result<()> {
+        // A refused request outlives the list, since dropping its memory may deregister it.
+        let mut next;
+        on!(self.queue_pair.raw()?, |queue_pair| {
+            // SAFETY: as in `post`.
+            let mut post = unsafe { queue_pair.start_list() }?;
+            loop {
+                next = requests.next();
+                let Some(request) = &mut next else { break };
+                self.check(request)?;
+                let (id, mut room) = (self.first + self.slots.len() as u64, Default::default());
+                let (operation, flags) = (request.operation, request.flags - SendFlags::SIGNALED);
+                let data = request.local.data(&mut room);
+                post(&Work { id, operation, flags, data, shared_queue: None }).map_err(classify)?;
+                let note = note(request);
+                self.slots.push_back(Slot { memory: request.local.take(), _handle: None, note });
+            }
+        });
+        Ok(())
+    }
+
     /// Hands `each` the requests that have ended, in order.
     #[inline]
     pub fn reap(

@@ -207,6 +207,16 @@ impl QueuePair {
         unsafe { post_receive(self.context.table().post_recv, self.pointer(), id, list) }
     }
 
+    /// Gives what posts requests for the peer.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post_send`](Self::post_send), with each request.
+    pub unsafe fn start_list(&self) -> Result<impl FnMut(&Work<'_>) -> Result<()>> {
+        // SAFETY: the caller's promise.
+        Ok(|work: &Work<'_>| unsafe { self.post_send(work, None, None) })
+    }
+
     /// # Safety
     ///
     /// The device may use the listed memory and the given objects until the request completes.

@@ -246,17 +246,38 @@ impl QueuePair {
         destination: Option<(&AddressHandle, u32, u32)>,
         _binding: Option<(&Window, &Region)>,
     ) -> Result<()> {
-        let data = match &work.data {
-            Data::Inline(bytes) => SendData::Inline(std::slice::from_ref(bytes)),
-            Data::Listed(list) => SendData::Registered(list),
-        };
         let connected = work.shared_queue.map_or(Target::Peer, Target::SharedQueue);
         let target = destination.map_or(connected, |(handle, qp_number, qkey)| Target::Datagram {
             address: &handle.0,
             qp_number,
             qkey,
         });
-        let Work { id, operation, flags, .. } = *work;
-        self.0.post_send(&SendRequest { id, operation, flags, data, target })
+        self.0.post_send(&describe(work, target))
     }
+
+    /// Gives what posts requests for the peer under one hold of the lock. They leave when it is dropped.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post_send`](Self::post_send), with each request.
+    #[inline(always)]
+    pub unsafe fn start_list(&self) -> Result<impl FnMut(&Work<'_>) -> Result<()>> {
+        let mut batch = self.0.sends()?;
+        Ok(
+            #[inline(always)]
+            move |work: &Work<'_>| batch.post(&describe(work, Target::Peer)),
+        )
+    }
+}
+
+#[inline(always)]
+fn describe<'a>(
+    work: &'a Work<'a>,
+    target: Target<&'a Arc<engine::AddressHandle<Host>>>,
+) -> SendRequest<'a, Host> {
+    let data = match &work.data {
+        Data::Inline(bytes) => SendData::Inline(std::slice::from_ref(bytes)),
+        Data::Listed(list) => SendData::Registered(list),
+    };
+    SendRequest { id: work.id, operation: work.operation, flags: work.flags, data, target }
 }
