@@ -1,16 +1,19 @@
 //! Event channels.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use ferroce_check::Object;
-use ferroce_types::Result;
+use ferroce_types::{Instant, Result};
 use rustc_hash::FxHashMap;
 
 use super::{Event, Id};
 use crate::{Engine, EventQueue, Platform, Signal, lock};
+
+/// How long a thread that watches the descriptor has to read a new event, before it may be withdrawn.
+const WATCHERS_TIME: Duration = Duration::from_millis(10);
 
 /// A queue of events (`rdma_event_channel`). Its ids may belong to other engines than its own.
 pub struct Channel<P: Platform> {
@@ -18,6 +21,8 @@ pub struct Channel<P: Platform> {
     ledger: Mutex<Ledger<P>>,
     /// The thread that seems to wait for the descriptor before it reads, or 0.
     watcher: AtomicUsize,
+    /// When the last event came.
+    last_push: AtomicU64,
 }
 
 fn this_thread() -> usize {
@@ -47,6 +52,7 @@ impl<P: Platform> Channel<P> {
             queue: EventQueue::new(engine)?,
             ledger: Mutex::new(Ledger { members: FxHashMap::default(), stale: 0 }),
             watcher: 0.into(),
+            last_push: 0.into(),
         }))
     }
 
@@ -66,10 +72,17 @@ impl<P: Platform> Channel<P> {
         self.watcher.store(if is_watched { this_thread() } else { 0 }, Relaxed);
     }
 
-    /// Whether another thread may have seen the descriptor readable, and would sleep in its read
-    /// if the event were gone.
-    pub(super) fn is_watched(&self) -> bool {
-        ![0, this_thread()].contains(&self.watcher.load(Relaxed)) && self.signal().is_blocking()
+    /// Whether another thread may just have seen the descriptor readable, and would sleep in its
+    /// read if one event were gone.
+    pub(super) fn is_about_to_be_read(&self) -> bool {
+        ![0, this_thread()].contains(&self.watcher.load(Relaxed))
+            && self.queue.waiting() <= 1
+            && self.now() - Instant(self.last_push.load(Relaxed)) < WATCHERS_TIME
+            && self.signal().is_blocking()
+    }
+
+    fn now(&self) -> Instant {
+        self.queue.engine().platform().now()
     }
 
     /// Waits for the next event, unless the descriptor is non-blocking (`EAGAIN`).
@@ -140,6 +153,7 @@ impl<P: Platform> Channel<P> {
         argument: u64,
     ) {
         id.unread.fetch_add(1, Relaxed);
+        self.last_push.store(self.now().0, Relaxed);
         self.queue.push_quietly(Queued { id, listener, event, argument });
     }
 

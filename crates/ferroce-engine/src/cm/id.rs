@@ -19,9 +19,6 @@ use super::world::World;
 use super::{Channel, Session};
 use crate::{Device, Engine, Platform, QueuePair};
 
-/// How long a destruction waits for a thread that watches the channel to read the id's events.
-const WATCHERS_TIME: Duration = Duration::from_millis(20);
-
 /// One end of a connection, a listener, or a user of datagrams (`rdma_cm_id`).
 ///
 /// It lives until [`destroy`](Self::destroy) is called, or its channel is destroyed.
@@ -270,24 +267,15 @@ impl<P: Platform> Id<P> {
     /// On Linux the calls that lead up to a destruction take long enough for another thread to read
     /// the last event, and programs such as rping rely on it.
     fn close_after_watcher(&self) -> Result<()> {
-        let (platform, mut deadline) = (self.engine.platform(), None);
-        for tries in 0.. {
-            let is_closed = self.engine.cm.call(&self.engine, |session| {
-                let unread =
-                    session.entries.get(&self.key).filter(|_| self.unread.load(Relaxed) > 0);
-                if let Some(entry) = unread.filter(|entry| entry.channel.is_watched()) {
-                    if platform.now() < *deadline.get_or_insert(platform.now() + WATCHERS_TIME) {
-                        return Ok(false);
-                    }
-                    entry.channel.set_watched(false);
-                }
-                self.remove(session);
-                Ok(true)
-            })?;
-            if is_closed {
-                break;
-            }
+        let attempt = |session: Session<'_, P>| {
+            let entry = session.entries.get(&self.key).filter(|_| self.unread.load(Relaxed) > 0);
+            let must_wait = entry.is_some_and(|entry| entry.channel.is_about_to_be_read());
+            Ok((!must_wait).then(|| self.remove(session)))
+        };
+        let mut tries = 0;
+        while self.engine.cm.call(&self.engine, attempt)?.is_none() {
             pause(tries);
+            tries += 1;
         }
         Ok(())
     }
