@@ -1,5 +1,6 @@
 //! One network namespace of a Linux host, as the engine's platform.
 
+use std::cell::Cell;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU64;
@@ -25,9 +26,14 @@ use crate::pollers::{self, HABITS};
 use crate::random::Random;
 use crate::udp::{Membership, News, OwnPort, Wire, WireLink};
 use crate::wakers::Wakers;
-use crate::{EventSignal, Region, Sleeper, directory, lock};
+use crate::{EventSignal, Region, directory, lock};
 
 type HostLink = AnyLink<Host, WireLink>;
+
+thread_local! {
+    /// Where the thread last armed a completion queue.
+    pub(crate) static ARMED_ON: Cell<Option<&'static Host>> = const { Cell::new(None) };
+}
 
 /// The engine's platform on Linux.
 pub struct Host {
@@ -321,7 +327,7 @@ impl Platform for Host {
 
     fn expect_sleep(engine: &Arc<Engine<Self>>) {
         engine.platform().wire.get().inspect(|wire| wire.flush_for_sleep());
-        Sleeper::enrol(engine.platform().engine().platform());
+        ARMED_ON.set(Some(engine.platform().engine().platform()));
         HABITS.with(|habits| ferroce_link::hand_over(engine, habits));
     }
 

@@ -1,26 +1,16 @@
 //! What the thread of a program's event loop does for the engine before it sleeps.
 
-use std::cell::Cell;
 use std::os::fd::BorrowedFd;
 
 use ferroce_engine::Platform;
 
-use crate::Host;
-
-thread_local! {
-    /// Where the thread last armed a completion queue.
-    static ARMED_ON: Cell<Option<&'static Host>> = const { Cell::new(None) };
-}
+use crate::host::{ARMED_ON, Host};
 
 /// A thread that waits for completions while they come often.
 #[derive(Clone, Copy)]
 pub struct Sleeper(&'static Host);
 
 impl Sleeper {
-    pub(crate) fn enrol(host: &'static Host) {
-        ARMED_ON.set(Some(host));
-    }
-
     /// The calling thread, if it is one now.
     #[inline]
     pub fn current() -> Option<Self> {

@@ -2,12 +2,14 @@
 #include "faults.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/resource.h>
-#include <sys/time.h>
+#include <time.h>
+#include <unistd.h>
 
 #define REQUESTS 200
 
@@ -49,11 +51,11 @@ static long other_threads_switches(void)
 }
 
 /* Returns how often the progress thread woke meanwhile. */
-static long ask(void)
+static long ask(int requests)
 {
 	long before = other_threads_switches();
 
-	for (int request = 0; request < REQUESTS; request++) {
+	for (int request = 0; request < requests; request++) {
 		post_empty_send(&end);
 		check(await(2), "every request is answered");
 	}
@@ -74,17 +76,23 @@ static int sleep_idly(int milliseconds)
 	return ready;
 }
 
-static void ignore(int) {}
+static void note(int) {}
+
+static void *idle(void *)
+{
+	pause();
+	return NULL;
+}
 
 void case_event_loop(char **arguments)
 {
-	bool serves = event.data.u32 = !strcmp(arguments[0], "listen");
-	sigset_t blocked;
+	bool serves = !strcmp(arguments[0], "listen");
 
 	if (serves)
 		accept_end(&end, listen_on(7471));
 	else
 		connect_end(&end, arguments[0], 7471);
+	event.data.u32 = serves;
 	set = epoll_create1(0);
 	require(!epoll_ctl(set, EPOLL_CTL_ADD, end.channel->fd, &event), "epoll_ctl");
 	while (serves)
@@ -92,16 +100,31 @@ void case_event_loop(char **arguments)
 			return;
 
 	/* A busy machine spoils some rounds. */
-	for (int rounds = 0; ask() > REQUESTS / 2; rounds++)
+	for (int rounds = 0; ask(REQUESTS) > REQUESTS / 2; rounds++)
 		check(rounds < 500, "most packets pass the progress thread by");
 
 	double start = milliseconds();
 
 	check(sleep_idly(20) == 0 && milliseconds() - start >= 20, "a timeout passes whole");
-	ask();
-	signal(SIGALRM, ignore);
-	setitimer(ITIMER_REAL, &(struct itimerval){{1, 0}, {0, 1000}}, NULL);
-	check(sleep_idly(-1) == -1 && errno == EINTR, "a signal ends the wait");
-	sigprocmask(SIG_BLOCK, NULL, &blocked);
-	check(sigisemptyset(&blocked), "no signal stays blocked");
+
+	/* The kernel gives a signal to the main thread, and to the other only if that blocks it. */
+	struct sigevent alarm = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGALRM};
+	int missed = 0;
+	pthread_t other;
+	timer_t timer;
+
+	require(!pthread_create(&other, NULL, idle, NULL) && !timer_create(CLOCK_MONOTONIC, &alarm, &timer), "a timer");
+	for (int round = 0; round < 40; round++) {
+		signal(SIGALRM, round % 2 ? note : SIG_IGN);
+		ask(10);
+		sleep_idly(0);
+		timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 45000}, NULL);
+
+		int ready = sleep_idly(5);
+
+		check(ready == 0 || (round % 2 && errno == EINTR), "only a handler ends the wait");
+		missed += round % 2 && ready == 0;
+	}
+	/* One that comes before the wait is missed on Linux too. */
+	check(missed < 20, "signals end the wait");
 }
