@@ -96,8 +96,7 @@ void case_event_loop(char **arguments)
 	set = epoll_create1(0);
 	require(!epoll_ctl(set, EPOLL_CTL_ADD, end.channel->fd, &event), "epoll_ctl");
 	while (serves)
-		if (!await(1))
-			return;
+		check(await(1), "every answer is sent");
 
 	/* A busy machine spoils some rounds. */
 	for (int rounds = 0; ask(REQUESTS) > REQUESTS / 2; rounds++)

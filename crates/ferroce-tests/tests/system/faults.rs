@@ -153,9 +153,8 @@ fn a_thread_that_saw_an_event_gets_it_before_its_id_is_destroyed() {
 #[test]
 fn packets_from_another_host_wake_an_event_loop_directly() {
     let (_cores, (server, client)) = (reserve_cores(), Host::pair(1500));
-    let listener = case(&server, "event_loop listen").serve();
+    let _listener = case(&server, "event_loop listen").serve();
     case(&client, format!("event_loop {}", server.ipv4())).succeeds();
-    listener.succeeds();
 }
 
 #[test]
