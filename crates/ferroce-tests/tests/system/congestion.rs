@@ -41,6 +41,8 @@ fn unreliable_messages_wait_for_a_slow_interface() {
     // More than any socket holds. The server ends only if every message arrives.
     for options in ["-c UC -s 65536 -n 300 -r 512", "-c UD -s 1024 -n 12000 -r 16000"] {
         let (server, client) = Host::pair(1500);
+        // A veth pair delivers on the core that sends, so a queue that two cores serve reorders packets.
+        server.root("sh -c").arg("echo 1 >/sys/class/net/eth0/queues/rx-0/rps_cpus").succeeds();
         // Slow enough for a debug build that shares its core, since nothing waits for a receiver.
         client.root("tc qdisc add dev eth0 root tbf rate 30mbit burst 64k limit 100m").succeeds();
         finish(start(&server, &client, &format!("ib_send_bw -F {options}")));
