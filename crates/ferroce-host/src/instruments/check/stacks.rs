@@ -43,8 +43,7 @@ unsafe extern "C" {
 /// The caller's stack.
 #[inline(never)]
 pub fn here() -> Site {
-    let marker = 0_usize;
-    let depth = ptr::from_ref(std::hint::black_box(&marker)).expose_provenance();
+    let depth = stack_pointer();
     let remembered = KNOWN.try_with(|known| {
         let mut known = known.try_borrow_mut().ok()?;
         let stacks = known.entry(depth).or_default();
@@ -57,6 +56,20 @@ pub fn here() -> Site {
         Some(stacks[place / 2].0)
     });
     remembered.ok().flatten().unwrap_or_else(|| unwind(depth).0)
+}
+
+/// Under AddressSanitizer, a local variable may lie elsewhere.
+#[inline(always)]
+fn stack_pointer() -> usize {
+    let pointer: usize;
+    cfg_select! {
+        // SAFETY: it only reads the register.
+        target_arch = "x86_64" => unsafe { std::arch::asm!("mov {}, rsp", out(reg) pointer, options(nomem)) },
+        // SAFETY: as above.
+        target_arch = "aarch64" => unsafe { std::arch::asm!("mov {}, sp", out(reg) pointer, options(nomem)) },
+        _ => pointer = ptr::from_ref(std::hint::black_box(&mut 0_usize)).expose_provenance(),
+    }
+    pointer
 }
 
 fn is_current((site, slots): &Known) -> bool {
