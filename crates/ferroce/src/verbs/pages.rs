@@ -3,8 +3,6 @@
 use std::any::Any;
 use std::ptr::NonNull;
 
-use rustix::mm::{MapFlags, ProtFlags};
-
 use crate::error::require;
 use crate::{Error, Result};
 
@@ -28,13 +26,16 @@ impl Pages {
     /// Zeroed pages, of which those that are never touched cost nothing.
     pub fn new(length: usize) -> Result<Self> {
         require!(length > 0, "registered memory cannot be empty");
-        let rights = ProtFlags::READ | ProtFlags::WRITE;
-        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        let rights = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // Through the C library, so that a sanitizer forgets who used these addresses before.
         // SAFETY: the kernel picks the place, so no other mapping is affected.
-        let start =
-            unsafe { rustix::mm::mmap_anonymous(std::ptr::null_mut(), length, rights, flags) };
-        let failed = |error| Error::system(format_args!("cannot allocate {length} bytes"), error);
-        Ok(Self { start: start.map_err(failed)?.cast(), length, owner: None })
+        let start = unsafe { libc::mmap(std::ptr::null_mut(), length, rights, flags, -1, 0) };
+        if start == libc::MAP_FAILED {
+            let error = std::io::Error::last_os_error();
+            return Err(Error::system(format_args!("cannot allocate {length} bytes"), error));
+        }
+        Ok(Self { start: start.cast(), length, owner: None })
     }
 
     /// The bytes that `lend` borrows from `value`, which is then left alone until the end.
