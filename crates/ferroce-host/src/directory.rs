@@ -4,12 +4,12 @@
 //! frees them with their last descriptor, so no daemon is needed and nothing is left behind.
 
 use ferroce_types::{Errno, Error, Result, error};
+use ferroce_wire::netlink::{Request, attributes};
 use rustix::io::Errno as System;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketType, netlink};
 
 use crate::descriptor::Descriptor;
 use crate::namespace::Namespace;
-use crate::netlink::message::{Request, attributes};
 use crate::netlink::socket::Socket;
 
 const PREFIX: &str = "ferroce/";

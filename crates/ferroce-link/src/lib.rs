@@ -10,6 +10,7 @@
 
 mod any;
 mod backlog;
+pub mod gathering;
 mod inbox;
 mod invitation;
 mod ledger;

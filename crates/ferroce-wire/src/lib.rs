@@ -7,6 +7,7 @@ pub mod grh;
 mod header;
 pub mod icrc;
 pub mod mad;
+pub mod netlink;
 pub mod packet;
 pub mod private_data;
 mod psn;

@@ -2,9 +2,9 @@
 
 use ferroce_engine::Device;
 use ferroce_host::instruments::{counters, remote};
-use ferroce_host::netlink::message::{Attributes, Message, attribute, attributes, word};
 use ferroce_host::netlink::nldev::*;
 use ferroce_types::{LinkLayer, Result, bail, ensure, error, limits};
+use ferroce_wire::netlink::{Attributes, Message, attribute, attributes, word};
 
 use crate::verbs::facts;
 

@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{slice, thread};
 
 use ferroce_host::descriptor::Descriptor;
-use ferroce_host::netlink::message::messages;
 use ferroce_types::{Error, Result};
+use ferroce_wire::netlink::messages;
 use libc::{msghdr, socklen_t};
 use rustix::io::Errno;
 use rustix::net::netlink::{self, SocketAddrNetlink};

@@ -8,8 +8,8 @@ use std::net::SocketAddr;
 use ferroce_engine::{ConnectionStatus, Engine, Platform, QueuePairStatus, Resource};
 use ferroce_types::cm::Address;
 use ferroce_types::{QpState, limits};
+use ferroce_wire::netlink::Attributes;
 
-use crate::netlink::message::Attributes;
 use crate::netlink::nldev::*;
 
 pub(crate) fn describe(engine: &Engine<impl Platform>) -> Vec<u8> {

@@ -6,10 +6,10 @@ use std::os::fd::AsRawFd;
 use std::ptr;
 
 use ferroce_types::{Error, Result, Route, error};
+use ferroce_wire::netlink::{text, word};
 use ferroce_wire::packet::UDP_PORT;
 use rustix::net::{AddressFamily, SocketType, netdevice, sockopt};
 
-use super::message::{text, word};
 use super::route::{Exits, FAR_AWAY, Query, USUAL_HOP_LIMIT, default_hop_limit};
 use super::table::{Address, Link, Table};
 use crate::descriptor::Descriptor;

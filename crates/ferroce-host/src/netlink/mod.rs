@@ -2,7 +2,6 @@
 
 mod fallback;
 mod interfaces;
-pub mod message;
 pub mod nldev;
 mod route;
 mod settings;
@@ -18,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use ferroce_engine::PortPolicy;
 use ferroce_types::{Error, Interface, Result, Route};
+use ferroce_wire::netlink::messages;
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
@@ -140,8 +140,9 @@ impl Network {
         state.outdated |= self.monitor.deaf;
         for _ in 0..MAX_CHANGES_PER_DRAIN {
             match socket::receive(&self.monitor.socket, &mut buffer) {
-                Ok(()) => message::messages(&buffer)
-                    .for_each(|it| _ = state.table.apply(it.kind as u16, it.body)),
+                Ok(()) => {
+                    messages(&buffer).for_each(|it| _ = state.table.apply(it.kind as u16, it.body))
+                }
                 // It stands for announcements that did not fit.
                 Err(Errno::NOBUFS) => state.outdated = true,
                 Err(_) => break,
@@ -253,7 +254,7 @@ impl Network {
 /// Gives `bytes` to the parsers of the kernel's messages: the body of a fuzz target.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(bytes: &[u8]) {
-    for body in message::messages(bytes).map(|message| message.body).chain([bytes]) {
+    for body in messages(bytes).map(|message| message.body).chain([bytes]) {
         let mut table = Table::default();
         for kind in [libc::RTM_NEWLINK, libc::RTM_NEWADDR] {
             table.apply(kind, body);

@@ -3,10 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV6};
 
 use ferroce_types::{Error, Result, Route, ensure, error};
+use ferroce_wire::netlink::{Request, address, attribute, short_records, word};
 use rustix::io;
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
-use super::message::{Request, address, attribute, short_records, word};
 use super::socket::Socket;
 use crate::namespace::Namespace;
 

@@ -1,12 +1,12 @@
 //! Questions to the kernel over a netlink socket.
 
 use ferroce_types::Result;
+use ferroce_wire::netlink::{Request, messages, word};
 use rustix::buffer::spare_capacity;
 use rustix::io::{self, Errno};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketType};
 
-use super::message::{Request, messages, word};
 use crate::descriptor::Descriptor;
 use crate::namespace::Namespace;
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use ferroce_wire::netlink::{Request, address, attribute, text, word};
 use rustix::io;
 
-use super::message::{Request, address, attribute, text, word};
 use super::socket::Socket;
 
 /// The size of `ifinfomsg`.

@@ -3,7 +3,6 @@
 mod batch;
 mod control;
 mod counters;
-mod gathering;
 mod groups;
 mod inbox;
 mod link;
@@ -27,6 +26,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, TryLockError};
 
 use ferroce_engine::{Flow, Gate, Standing};
+use ferroce_link::gathering;
 use ferroce_types::sync::lock;
 use ferroce_types::{Result, error};
 use ferroce_wire::packet::UDP_PORT;

@@ -1,7 +1,7 @@
 //! What all outboxes share: the sockets, and the decision when packets leave.
 //!
 //! A system call costs as much as dozens of small packets. So what a round of receiving causes leaves
-//! at its end, and what a thread posts in a row is [gathered](super::gathering).
+//! at its end, and what a thread posts in a row is [gathered](ferroce_link::gathering).
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -10,16 +10,17 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use ferroce_engine::{Flow, Gate};
+use ferroce_link::gathering::{Company, Gathering, Moment};
 use ferroce_types::{Error, Result, ensure};
 use rustix::event::epoll::EventFlags;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use super::counters::Counters;
-use super::gathering::{Company, Gathering, Moment};
 use super::outbox::{Contents, Outbox};
 use super::sockets::{Family, Source};
 use super::watch_list::{WatchList, Watched};
 use super::{WireLink, lock};
+use crate::alarm::now;
 use crate::descriptor::Descriptor;
 use crate::namespace::Namespace;
 
@@ -134,7 +135,7 @@ impl Sender {
             Some(round) if round == self.rounds() => Company::Unanswered,
             _ => Company::Answered,
         };
-        let moment = self.gathering.handle_packets(company);
+        let moment = self.gathering.handle_packets(company, now);
         if contents.batch.is_full() {
             self.gathering.handle_full_batch();
             return false;
@@ -201,7 +202,7 @@ impl Sender {
 
     fn send_postponed(&self) {
         let mut leaving = lock(&self.leaving);
-        self.gathering.handle_flush();
+        self.gathering.handle_flush(now);
         self.is_eager.store(false, Relaxed);
         std::mem::swap(&mut *leaving, &mut *lock(&self.postponed));
         for outbox in leaving.drain(..) {

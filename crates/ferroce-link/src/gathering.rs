@@ -1,4 +1,4 @@
-//! Whether packets leave at once, or wait for those that follow.
+//! Whether packets for other hosts leave at once, or wait for those that follow.
 //!
 //! A lone request leaves at once. When a thread posts several in a row, the later ones wait for its
 //! next empty poll, which in a streaming program comes within microseconds. An event loop that serves
@@ -10,8 +10,6 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use ferroce_types::Instant;
-
-use crate::alarm::now;
 
 /// Packets that have waited longer than this should not have.
 const PROMPT: Duration = Duration::from_micros(200);
@@ -26,18 +24,24 @@ const MOST_PENALTY: u32 = 1 << 16;
 /// When packets leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Moment {
+    /// At once.
     Now,
+    /// When the round of receiving that made them ends.
     EndOfRound,
+    /// At the thread's next empty poll.
     NextPoll,
+    /// When something comes back.
     NextAnswer,
 }
 
 /// What has gone to a peer before the packets in question.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Company {
+    /// Requests of their own queue pair.
     SameQueuePair,
     /// Requests of another queue pair, and something has come back since.
     Answered,
+    /// The same, and nothing has.
     Unanswered,
 }
 
@@ -54,6 +58,7 @@ thread_local! {
     };
 }
 
+/// Whether the calling thread is in a [round](Gathering::round).
 pub fn is_in_round() -> bool {
     HABITS.with(|habits| habits.is_receiving.get())
 }
@@ -71,7 +76,7 @@ pub struct Gathering {
 impl Gathering {
     /// Says when the packets that the calling thread has just made should leave.
     #[inline]
-    pub fn handle_packets(&self, company: Company) -> Moment {
+    pub fn handle_packets(&self, company: Company, now: impl Fn() -> Instant) -> Moment {
         HABITS.with(|habits| {
             if habits.is_receiving.get() {
                 return Moment::EndOfRound;
@@ -131,7 +136,7 @@ impl Gathering {
     }
 
     /// Notes that all waiting packets leave.
-    pub fn handle_flush(&self) {
+    pub fn handle_flush(&self, now: impl Fn() -> Instant) {
         let (since, penalty) = (self.since.swap(0, Relaxed), self.penalty.load(Relaxed));
         if since == 0 {
         } else if now() - Instant(since) <= PROMPT {

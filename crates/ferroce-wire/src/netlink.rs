@@ -3,6 +3,8 @@
 use std::net::IpAddr;
 
 const HEADER_LENGTH: usize = 16;
+const NLM_F_REQUEST: u16 = 0x1;
+const NLM_F_DUMP: u16 = 0x300;
 /// The bits of an attribute's type that are not flags.
 const ATTRIBUTE_TYPE: u16 = 0x3fff;
 
@@ -44,7 +46,7 @@ impl AsRef<[u8]> for Attributes {
 }
 
 /// A request to the kernel.
-pub(crate) struct Request {
+pub struct Request {
     kind: u16,
     flags: u16,
     body: Attributes,
@@ -53,12 +55,12 @@ pub(crate) struct Request {
 impl Request {
     /// Asks for one object.
     pub fn get(kind: u16, fixed: &[u8]) -> Self {
-        Self { kind, flags: libc::NLM_F_REQUEST as u16, body: Attributes(fixed.to_vec()) }
+        Self { kind, flags: NLM_F_REQUEST, body: Attributes(fixed.to_vec()) }
     }
 
     /// Asks for all objects of a kind.
     pub fn dump(kind: u16, fixed: &[u8]) -> Self {
-        Self { flags: (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16, ..Self::get(kind, fixed) }
+        Self { flags: NLM_F_REQUEST | NLM_F_DUMP, ..Self::get(kind, fixed) }
     }
 
     /// Adds an attribute.
