@@ -137,7 +137,7 @@ impl Receiver {
             WireInbox::new(counters, senders, inlet.port, &ancillaries[..count], buffer);
         wire.sender.round(|| handle(News::Packets(&mut inbox)));
         inbox.beacons.iter().for_each(|&beacon| wire.ports.handle_beacon(inlet, beacon));
-        true
+        inbox.beacons.len() < count
     }
 }
 

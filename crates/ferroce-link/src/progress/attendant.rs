@@ -39,13 +39,22 @@ pub struct Attendant<S: System> {
     /// Until then the wire is not left to the program, which has let packets wait.
     trusted_from: Instant,
     next_cooling: Instant,
+    /// Whether polls look at the wire only because of what has just woken this thread.
+    wire_was_cold: bool,
 }
 
 impl<S: System> Default for Attendant<S> {
     fn default() -> Self {
-        let (hot, activities, next_tick, last_wake) = Default::default();
-        let (left_alone_from, trusted_from, next_cooling) = Default::default();
-        Self { hot, activities, next_tick, last_wake, left_alone_from, trusted_from, next_cooling }
+        Self {
+            hot: Vec::new(),
+            activities: Vec::new(),
+            next_tick: None,
+            last_wake: Instant::default(),
+            left_alone_from: Instant::default(),
+            trusted_from: Instant::default(),
+            next_cooling: Instant::default(),
+            wire_was_cold: false,
+        }
     }
 }
 
@@ -63,10 +72,9 @@ impl<S: System> Attendant<S> {
         }
     }
 
-    /// Notes that a packet from another host waits.
+    /// Notes that something waits on the wire.
     pub fn handle_wire(&mut self, system: &S) {
-        system.shared().wire_is_hot.store(true, Relaxed);
-        system.shared().wire_was_used.store(true, Relaxed);
+        self.wire_was_cold |= !system.shared().wire_is_hot.swap(true, Relaxed);
     }
 
     /// Delivers the last words of peers that have gone, and then reports their end.
@@ -101,14 +109,18 @@ impl<S: System> Attendant<S> {
             }
         }
         self.last_wake = now;
-        if now >= self.next_cooling {
-            self.next_cooling = now + COOLING;
-            self.cool(engine);
-        }
         // It insists, since a polling program leaves each MAD to it with only one kick.
         let mut round = self.visit(engine, Caller::Insistent);
         let from_wire = visit_wire(engine, true);
         round |= from_wire;
+        // What is not a packet, such as a steering beacon, must not cost each poll a system call.
+        if std::mem::take(&mut self.wire_was_cold) && !progress.wire_was_used.load(Relaxed) {
+            progress.wire_is_hot.store(false, Relaxed);
+        }
+        if now >= self.next_cooling {
+            self.next_cooling = now + COOLING;
+            self.cool(engine);
+        }
         let program_has_wire = self.leave_wire(&progress.attendance, now, from_wire.worked);
 
         if progress.attendance.is_attended() {
