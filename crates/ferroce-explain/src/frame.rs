@@ -25,6 +25,10 @@ pub enum Address {
 }
 
 impl Address {
+    pub(crate) fn is_loopback(self) -> bool {
+        matches!(self, Self::Ip(address) if address.is_loopback())
+    }
+
     pub(crate) fn is_multicast(self) -> bool {
         match self {
             Self::Ip(address) => address.is_multicast(),

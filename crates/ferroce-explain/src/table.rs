@@ -1,6 +1,7 @@
 //! Finds the conversation that each packet belongs to.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::Ipv4Addr;
 
 use ferroce_wire::mad::Message;
 use ferroce_wire::{Operation, Service};
@@ -32,6 +33,14 @@ enum Name {
     Nameless,
     /// Both queue pairs.
     Datagrams(u32, u32),
+}
+
+impl Name {
+    /// The data of a connection over loopback may bear the address of the device that stands in.
+    fn over_loopback(self) -> Option<Key> {
+        let any = Address::Ip(Ipv4Addr::LOCALHOST.into());
+        matches!(self, Self::Requests(_) | Self::Responses(_)).then_some((any, any, self))
+    }
 }
 
 type Key = (Address, Address, Name);
@@ -270,7 +279,11 @@ impl Table {
 
     /// The sender's place, if `name` is known.
     fn sender(&self, packet: &Packet, name: Name) -> Option<Place> {
-        self.places.get(&(packet.source, packet.destination, name)).copied()
+        let on_one_host = || {
+            let is_local = packet.source == packet.destination || packet.destination.is_loopback();
+            self.places.get(&name.over_loopback().filter(|_| is_local)?)
+        };
+        self.places.get(&(packet.source, packet.destination, name)).or_else(on_one_host).copied()
     }
 
     /// The sender's place, if `name` is known as the receiver's.
@@ -303,7 +316,8 @@ impl Table {
     fn name(&mut self, place @ (serial, side): Place, name: Name) {
         let Some(entry) = self.entries.get_mut(&serial) else { return };
         let address = |side| entry.conversation.ends[side as usize].address;
-        let key = (address(side), address(side.other()), name);
+        let key = name.over_loopback().filter(|_| address(side.other()).is_loopback());
+        let key = key.unwrap_or((address(side), address(side.other()), name));
         if entry.keys.len() < MOST_KEYS && self.places.insert(key, place) != Some(place) {
             entry.keys.push(key);
         }

@@ -71,6 +71,15 @@ fn the_children_of_a_shell_share_one_capture() {
 }
 
 #[test]
+fn a_connection_over_loopback_keeps_its_data_where_another_device_stands_in() {
+    let host = Host::new();
+    host.ferroce("ping").env("FERROCE_CAPTURE", "out.pcapng").succeeds();
+    let story = host.ferroce("explain out.pcapng").succeeds().stdout;
+    assert!(story.contains("verdict: ok: 10 messages"), "{story}");
+    assert_eq!(story.matches("verdict:").count(), 1, "{story}");
+}
+
+#[test]
 fn one_side_alone_records_both_ways() {
     let (one, two) = Host::pair(1500);
     for (client, address) in [(&one, IpAddr::from(one.ipv4())), (&two, one.ipv6().into())] {
