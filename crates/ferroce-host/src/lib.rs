@@ -37,3 +37,4 @@ pub use memory::Region;
 pub use registry::{engine, engine_on, reset_devices};
 pub use signal::EventSignal;
 pub use sleeper::Sleeper;
+pub use system_call::epoll_wait;

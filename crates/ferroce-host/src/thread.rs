@@ -9,12 +9,12 @@ use std::time::Duration;
 use ferroce_engine::Engine;
 use ferroce_link::{AnyLink, Attendant, Peer};
 use ferroce_types::{Error, Result};
-use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 
 use crate::host::Host;
 use crate::local::News;
 use crate::lock;
+use crate::system_call::epoll_wait;
 use crate::wakers::{ALARM, CONSOLE, KICK, NETWORK, WIRE};
 
 const STARVED_RETRY: Duration = Duration::from_millis(100);
@@ -68,11 +68,10 @@ impl Worker {
         let mut timeout = None;
         loop {
             let retry = wakers.switchboard.retry_starved().then_some(STARVED_RETRY);
-            let longest = timeout.or(retry).and_then(|timeout| Timespec::try_from(timeout).ok());
             let went_off = std::mem::take(&mut self.timer_went_off);
             wakers.alarm.prepare_to_wait(self.attendant.is_ticking(), went_off);
-            let events = match epoll::wait(&wakers.switchboard, &mut events, longest.as_ref()) {
-                Ok((events, _)) => &*events,
+            let events = match epoll_wait(&wakers.switchboard, &mut events, timeout.or(retry)) {
+                Ok(events) => events,
                 Err(Errno::INTR) => &[],
                 Err(error) => return tracing::error!("the progress thread stops: {error}"),
             };

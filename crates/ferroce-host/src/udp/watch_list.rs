@@ -4,15 +4,16 @@ use std::mem::MaybeUninit;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use ferroce_types::{Error, Result};
 use rustc_hash::FxHashMap;
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::lock;
 use super::sockets::{Inlet, Source};
 use crate::descriptor::Descriptor;
+use crate::system_call::epoll_wait;
 
 /// What a descriptor is.
 #[derive(Clone, Debug)]
@@ -55,8 +56,7 @@ impl WatchList {
     /// Hands `handle` what is ready now. A knock is forgotten with that.
     pub fn poll(&self, mut handle: impl FnMut(Watched)) {
         let mut events = [MaybeUninit::uninit(); 32];
-        let at_once = Timespec::default();
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&at_once)) else { return };
+        let Ok(events) = epoll_wait(&self.epoll, &mut events, Some(Duration::ZERO)) else { return };
         for number in events.iter().map(|event| event.data.u64() as RawFd) {
             let mut entries = lock(&self.entries);
             let watched = match entries.get(&number) {

@@ -18,8 +18,7 @@ use ferroce::cm::{Event, EventChannel, Id};
 use ferroce_host::descriptor::Descriptor;
 use ferroce_host::fork::PerProcess;
 use ferroce_host::{Layer, before_goodbye};
-use rustix::buffer::spare_capacity;
-use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
+use rustix::event::{EventfdFlags, epoll, eventfd};
 
 use super::{Error, Result, lock};
 
@@ -166,20 +165,21 @@ impl Service {
     }
 
     fn run(&self) {
-        let (mut events, mut tick) = (Vec::with_capacity(64), None);
+        let (mut room, mut tick) = ([mem::MaybeUninit::uninit(); 64], None);
         loop {
-            match epoll::wait(&self.epoll, spare_capacity(&mut events), tick.as_ref()) {
-                Ok(_) | Err(rustix::io::Errno::INTR) => {}
+            let events = match ferroce_host::epoll_wait(&self.epoll, &mut room, tick) {
+                Ok(events) => events,
+                Err(rustix::io::Errno::INTR) => &[],
                 Err(error) => return tracing::error!("sockets can no longer connect: {error}"),
-            }
-            for event in events.drain(..) {
+            };
+            for event in events {
                 self.act(|registry| {
                     let source = registry.sources.get(&(event.data.u64() as usize)).cloned();
                     source.inspect(|source| source.handle_input(registry));
                 });
             }
             if self.is_leaving.load(Acquire) {
-                tick = Timespec::try_from(EXIT_TICK).ok();
+                tick = Some(EXIT_TICK);
                 self.act(|registry| {
                     let owed = registry.handlers.values().map(|handler| u64::from(handler.leave()));
                     self.owed.store(owed.sum(), Relaxed);
