@@ -19,7 +19,6 @@ mod requests;
 pub mod scratch;
 mod signal;
 mod sleeper;
-mod system_call;
 #[cfg(test)]
 mod testing;
 mod thread;
@@ -28,7 +27,7 @@ mod wakers;
 
 pub use exit::{Layer, before_goodbye};
 pub use ferroce_link::{SPIN, Spin, Spinner};
-pub use ferroce_process::{background, descriptor, fork, memory, numbers, shield};
+pub use ferroce_process::{background, descriptor, fork, memory, numbers, shield, system_call};
 use ferroce_types::sync::lock;
 pub use host::{Claim, Host};
 pub use link_layer::{offer_from_env, offered_interfaces, read_subnet, subnet_from_env};
@@ -37,4 +36,3 @@ pub use memory::Region;
 pub use registry::{engine, engine_on, reset_devices};
 pub use signal::EventSignal;
 pub use sleeper::Sleeper;
-pub use system_call::epoll_wait;

@@ -8,6 +8,7 @@ pub mod fork;
 pub mod memory;
 pub mod numbers;
 pub mod shield;
+pub mod system_call;
 
 /// Being installed before the program's handlers, ours run closest to the fork on both sides of it.
 #[used]

@@ -167,7 +167,7 @@ impl Service {
     fn run(&self) {
         let (mut room, mut tick) = ([mem::MaybeUninit::uninit(); 64], None);
         loop {
-            let events = match ferroce_host::epoll_wait(&self.epoll, &mut room, tick) {
+            let events = match ferroce_host::system_call::epoll_wait(&self.epoll, &mut room, tick) {
                 Ok(events) => events,
                 Err(rustix::io::Errno::INTR) => &[],
                 Err(error) => return tracing::error!("sockets can no longer connect: {error}"),

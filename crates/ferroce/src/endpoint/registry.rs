@@ -77,7 +77,7 @@ impl Registry {
 fn pump(watched: &Descriptor) {
     let mut room = [MaybeUninit::uninit(); 64];
     loop {
-        let ready = match ferroce_host::epoll_wait(watched, &mut room, None) {
+        let ready = match ferroce_host::system_call::epoll_wait(watched, &mut room, None) {
             Ok(ready) => ready,
             Err(rustix::io::Errno::INTR) => continue,
             Err(error) => return tracing::error!("lean connections have stopped: {error}"),
