@@ -40,10 +40,15 @@ impl Memory for Bytes {
     }
 
     fn atomic(&self, offset: u64, operation: Atomic) -> Result<u64, Fault> {
-        let (Atomic::FetchAdd(add), mut word) = (operation, [0; 8]) else { unimplemented!() };
+        let mut word = [0; 8];
         self.read(offset, &mut word)?;
         let found = u64::from_ne_bytes(word);
-        self.write(offset, &(found + add).to_ne_bytes()).map(|()| found)
+        let stored = match operation {
+            Atomic::FetchAdd(add) => found.wrapping_add(add),
+            Atomic::CompareSwap { compare, .. } if compare != found => found,
+            Atomic::CompareSwap { swap, .. } | Atomic::Swap(swap) => swap,
+        };
+        self.write(offset, &stored.to_ne_bytes()).map(|()| found)
     }
 }
 
