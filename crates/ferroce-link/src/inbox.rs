@@ -177,6 +177,9 @@ impl<'a, S: System> Inbox<S::Memory> for RingInbox<'a, S> {
         let header_bytes = message_bytes(&message, length);
         self.size = whole_lines(header_bytes + length as usize);
         self.round.one_sided |= message.remote.is_some() && message.immediate.is_none();
+        if !self.round.one_sided {
+            rings.look_ahead(self.position + self.size as u64);
+        }
         let fits = self.size <= rings.before_end(self.position);
         fits.then(|| (message, self.payload(self.start + header_bytes, None)))
     }

@@ -60,6 +60,9 @@ pub trait Words: Clone {
     /// Hints that the cache line at `offset` will soon be written.
     fn prefetch(&self, _offset: usize) {}
 
+    /// Hints that it will soon be read.
+    fn prefetch_to_read(&self, _offset: usize) {}
+
     /// The word that holds `offset`.
     #[inline(always)]
     fn word(&self, offset: usize) -> &AtomicU64 {
@@ -258,6 +261,13 @@ impl<W: Words> Rings<W> {
         let offset = self.incoming + self.within(position);
         let stamp = self.shared().line(offset)[0].load(Ordering::Acquire);
         (stamp == self.control.salt ^ position).then_some(offset)
+    }
+
+    /// Fetches the incoming line at `position`. A round ends with a look at the line after its last
+    /// record, which the producer has taken, and no completion shows before that.
+    #[inline(always)]
+    pub fn look_ahead(&self, position: u64) {
+        self.shared().prefetch_to_read(self.incoming + self.within(position));
     }
 
     #[inline(always)]

@@ -141,6 +141,14 @@ impl Words for Shared {
         }
     }
 
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn prefetch_to_read(&self, offset: usize) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: as above.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(self.base.as_ptr().wrapping_add(offset).cast()) };
+    }
+
     #[inline(always)]
     fn ring_bytes(&self) -> usize {
         RING_BYTES
