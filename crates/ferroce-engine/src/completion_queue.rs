@@ -148,9 +148,10 @@ impl<P: Platform> CompletionQueue<P> {
         mut take: impl FnMut(&Completion),
     ) -> Result<usize> {
         self.engine.check_process()?;
-        if !self.occupied.load(Ordering::Acquire) {
-            // A program that polls an armed queue is about to sleep.
-            let polling = self.armed.load(Ordering::Relaxed) == UNARMED;
+        // A program that polls an armed queue is about to sleep.
+        let polling = self.armed.load(Ordering::Relaxed) == UNARMED;
+        let was_occupied = self.occupied.load(Ordering::Acquire);
+        if !was_occupied {
             let poller = P::progress(&self.engine, polling);
             if poller != self.poller() {
                 self.poller.store(poller.0, Ordering::Relaxed);
@@ -161,6 +162,9 @@ impl<P: Platform> CompletionQueue<P> {
         }
         let mut entries = self.entries.lock();
         let queue = &mut entries.queue;
+        if was_occupied && polling {
+            queue.front().inspect(|first| self.engine.platform().note_poll(first.length));
+        }
         let count = most.min(queue.len());
         (0..count).for_each(|_| queue.pop().into_iter().for_each(&mut take));
         self.occupied.store(!queue.is_empty(), Ordering::Release);

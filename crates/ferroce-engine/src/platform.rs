@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferroce_transport::{Memory, Message, Outlet, Payload, Piece};
+use ferroce_transport::{Memory, Message, Outlet, Payload};
 use ferroce_types::cm::PortSpace;
 use ferroce_types::{Flow, Instant, Mtu, Result, Route};
 use ferroce_wire::{Header, Psn};
@@ -95,6 +95,8 @@ pub trait Platform: Sized + Send + Sync + 'static {
     /// Delivers what has arrived, on the calling thread, and says which that is. `polling` says that
     /// it will be back soon.
     fn progress(engine: &Arc<Engine<Self>>, polling: bool) -> Poller;
+    /// Notes that a program which will be back soon has found a completion of `bytes` waiting.
+    fn note_poll(&self, bytes: u32);
     /// Delivers all that local peers have sent, or until `done`, and waits for threads that do.
     fn deliver(engine: &Arc<Engine<Self>>, done: impl Fn() -> bool);
     /// Says that the program may now sleep, so arrivals must not wait for its next call.
@@ -182,9 +184,9 @@ pub trait Link<M: Memory>: Clone + Send + Sync {
     /// Starts to send on behalf of the queue pair `source_qp`. If the outlet turns out full, the
     /// platform later calls [`Engine::resume`](crate::Engine::resume) with that number.
     fn open(&mut self, source_qp: u32) -> Self::Outlet<'_>;
-    /// Sends a message to a local peer at once. Returns false if it must go by way of an outlet.
-    fn send_message(&mut self, _: &Message, _payload: Piece<'_, M>) -> bool {
-        false
+    /// The same, if the peer is local, and so its outlet [takes messages](Outlet::send_message).
+    fn open_local(&mut self, _source_qp: u32) -> Option<Self::Outlet<'_>> {
+        None
     }
     /// Says which thread looks after the queue pair that has this copy of the link. Returns false if
     /// it must be told again later.

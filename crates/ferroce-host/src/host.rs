@@ -316,6 +316,11 @@ impl Platform for Host {
         })
     }
 
+    #[inline(always)]
+    fn note_poll(&self, bytes: u32) {
+        ferroce_link::note_poll(self, bytes);
+    }
+
     fn idle<T>(&self, wait: impl FnOnce() -> T) -> T {
         let _open_to_signals = crate::shield::Shield::lower();
         wait()

@@ -81,8 +81,9 @@ impl<S: System, W: Link<S::Memory>> Link<S::Memory> for AnyLink<S, W> {
     }
 
     #[inline(always)]
-    fn send_message(&mut self, message: &Message, payload: Piece<'_, S::Memory>) -> bool {
-        either!(self, link => link.send_message(message, payload))
+    fn open_local(&mut self, source_qp: u32) -> Option<Self::Outlet<'_>> {
+        let Self::Local(link) = self else { return None };
+        Some(AnyOutlet::Local(link.open(source_qp)))
     }
 
     #[inline]
@@ -150,6 +151,11 @@ impl<M: Memory, L: Outlet<M>, W: Outlet<M>> Outlet<M> for AnyOutlet<L, W> {
 
     fn room_to_answer(&mut self, wanted: u32, may_lend: bool) -> Option<u32> {
         either!(self, outlet => outlet.room_to_answer(wanted, may_lend))
+    }
+
+    #[inline(always)]
+    fn send_message(&mut self, message: &Message, payload: Piece<'_, M>) -> bool {
+        either!(self, outlet => outlet.send_message(message, payload))
     }
 
     #[inline(always)]

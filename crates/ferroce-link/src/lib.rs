@@ -34,8 +34,8 @@ pub use link::LocalLink;
 pub use outlet::LocalOutlet;
 pub use peer::Peer;
 pub use progress::{
-    Attendant, Habits, Progress, SPIN, Spin, Spinner, deliver, hand_over, is_busy, mind_wire, poll,
-    spin,
+    Attendant, Habits, Progress, SPIN, Spin, Spinner, deliver, hand_over, is_busy, mind_wire,
+    note_poll, poll, spin,
 };
 pub use ring::{CONTROL_BYTES, LANES, LINE, Words};
 pub use round::Round;

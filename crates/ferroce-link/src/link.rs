@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
 use ferroce_engine::{Identity, Link, Parcel, Poller};
-use ferroce_transport::{Message, Piece};
 use ferroce_wire::{Header, Psn};
 
 use crate::invitation::{Guest, Invitation};
@@ -76,11 +75,6 @@ impl<S: System> Link<S::Memory> for LocalLink<S> {
     fn open(&mut self, source_qp: u32) -> LocalOutlet<'_, S> {
         let producer = Producer::new(&self.peer, self.lane);
         LocalOutlet::new(producer, &mut self.account, self.guest.as_deref(), source_qp)
-    }
-
-    #[inline(always)]
-    fn send_message(&mut self, message: &Message, payload: Piece<'_, S::Memory>) -> bool {
-        self.open(message.source_qp).send_message(message, payload)
     }
 
     #[inline]

@@ -262,35 +262,6 @@ impl<'a, S: System> LocalOutlet<'a, S> {
         Self { producer, account, source_qp, limit, lending: false }
     }
 
-    /// Sends a message, unless anything is in the way. Then the general code must look into that.
-    #[inline(always)]
-    pub(crate) fn send_message(mut self, message: &Message, payload: Piece<'_, S::Memory>) -> bool {
-        let Producer { peer, lane, .. } = self.producer;
-        let (rings, length) = (&lane.rings, payload.length());
-        let header_bytes = record::message_bytes(message, length as u32);
-        let (position, size) = (rings.produced(), whole_lines(header_bytes + length));
-        let (shared, end) = (rings.shared(), position + size as u64);
-        let most = shared.ring_bytes() - self.producer.reserve();
-        let has_room = length <= shared.shape().most_copied as usize
-            && size <= rings.before_end(position)
-            && end - self.producer.outbound.seen <= most as u64
-            && peer.backlog.is_empty();
-        let start = rings.outgoing_offset(position);
-        if !has_room || shared.write(start + header_bytes, &payload).is_err() {
-            return false;
-        }
-        let line = shared.line(start);
-        record::encode_message(message, length as u32, rings.consumed(), |index, word| {
-            line[index].store(word, Relaxed)
-        });
-        let last = message.psn.after(message.mtu.packets(length as u32));
-        self.enter(end, Some(last), None, message.ack_request);
-        let completes = message.remote.is_none() || message.immediate.is_some();
-        self.producer.publish(end, !completes, completes);
-        shared.prefetch(rings.outgoing_offset(end + PREFETCH));
-        true
-    }
-
     /// Enters the record that has been written in the ledger.
     #[inline(always)]
     fn enter(&mut self, end: u64, last: Option<Psn>, loan: Option<Lent>, is_awaited: bool) {
@@ -403,6 +374,34 @@ impl<S: System> Outlet<S::Memory> for LocalOutlet<'_, S> {
             return self.room_for_loan(wanted);
         }
         self.room_to_copy(wanted, behind)
+    }
+
+    #[inline(always)]
+    fn send_message(&mut self, message: &Message, payload: Piece<'_, S::Memory>) -> bool {
+        let Producer { peer, lane, .. } = self.producer;
+        let (rings, length) = (&lane.rings, payload.length());
+        let header_bytes = record::message_bytes(message, length as u32);
+        let (position, size) = (rings.produced(), whole_lines(header_bytes + length));
+        let (shared, end) = (rings.shared(), position + size as u64);
+        let most = shared.ring_bytes() - self.producer.reserve();
+        let has_room = length <= shared.shape().most_copied as usize
+            && size <= rings.before_end(position)
+            && end - self.producer.outbound.seen <= most as u64
+            && peer.backlog.is_empty();
+        let start = rings.outgoing_offset(position);
+        if !has_room || shared.write(start + header_bytes, &payload).is_err() {
+            return false;
+        }
+        let line = shared.line(start);
+        record::encode_message(message, length as u32, rings.consumed(), |index, word| {
+            line[index].store(word, Relaxed)
+        });
+        let last = message.psn.after(message.mtu.packets(length as u32));
+        self.enter(end, Some(last), None, message.ack_request);
+        let completes = message.remote.is_none() || message.immediate.is_some();
+        self.producer.publish(end, !completes, completes);
+        shared.prefetch(rings.outgoing_offset(end + PREFETCH));
+        true
     }
 
     fn transmit(

@@ -10,7 +10,7 @@ use crate::inbox::{Halt, RingInbox, Scratch};
 use crate::outlet::Producer;
 use crate::peer::Lane;
 use crate::ring::Consumed;
-use crate::{Peer, Socket, System};
+use crate::{LINE, Peer, Socket, System};
 
 /// Once this many samples show one thread's queue pairs, the other threads leave a lane alone.
 const SAMPLES_TO_SETTLE: u32 = 8;
@@ -148,7 +148,7 @@ fn receive<S: System>(
             Some(Halt::Mad) if caller == Caller::Hurried => {
                 let position = lane.rings.consumed().position();
                 if kicked_at.replace(position) != Some(position) {
-                    engine.platform().kick();
+                    crate::progress::leave_mad(engine.platform());
                 }
                 break;
             }
@@ -169,6 +169,10 @@ fn receive<S: System>(
         lane.patience.store(PATIENCE, Relaxed);
         if lane.rings.take_awaiter(start) {
             peer.socket().ring();
+        }
+        // In a conversation of small messages, the next round will end there.
+        if lane.rings.consumed().position() == start + LINE as u64 && !round.one_sided {
+            lane.rings.look_ahead(start + 2 * LINE as u64);
         }
     }
     while let Some(qp_number) = scratch.bounced.pop() {

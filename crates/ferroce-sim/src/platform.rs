@@ -284,6 +284,10 @@ impl Platform for Sim {
         })
     }
 
+    fn note_poll(&self, bytes: u32) {
+        ferroce_link::note_poll(self, bytes);
+    }
+
     fn deliver(engine: &Arc<Engine<Self>>, done: impl Fn() -> bool) {
         engine.platform().call(|habits| ferroce_link::deliver(engine, habits, done));
     }

@@ -3,7 +3,7 @@
 use ferroce_types::Mtu;
 use ferroce_wire::Header;
 
-use crate::{Fault, Memory};
+use crate::{Fault, Memory, Message};
 
 /// The sending end of a link, for connected traffic.
 pub trait Outlet<M: Memory> {
@@ -21,6 +21,11 @@ pub trait Outlet<M: Memory> {
     /// earlier answers do. The link lends it only if it `may_lend`.
     fn room_to_answer(&mut self, wanted: u32, _may_lend: bool) -> Option<u32> {
         self.room(wanted)
+    }
+
+    /// Sends a message at once. Returns false if it must go by way of [`transmit`](Self::transmit).
+    fn send_message(&mut self, _: &Message, _payload: Piece<'_, M>) -> bool {
+        false
     }
 
     /// Sends `length` bytes as consecutive packets of `mtu`. Nothing is sent if `payload` fails.

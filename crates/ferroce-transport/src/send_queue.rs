@@ -45,9 +45,19 @@ impl Default for Work {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Stored {
     One(Sge),
-    List { start: u64, count: u32 },
-    Inline { start: u64, count: u32 },
+    List {
+        start: u64,
+        count: u32,
+    },
+    Inline {
+        start: u64,
+        count: u32,
+    },
+    /// Inline bytes that are few enough to lie here.
+    Short([u8; SHORT]),
 }
+
+const SHORT: usize = 16;
 
 /// Requests that have not completed, oldest first. It grows only as it is used.
 #[derive(Debug)]
@@ -69,11 +79,12 @@ impl<A> Default for SendQueue<A> {
 }
 
 impl<A> SendQueue<A> {
-    /// Keeps the data of the request that is pushed next.
+    /// Adds the request that `work` makes of the place where `data` is kept.
     #[inline(always)]
-    pub(crate) fn store(&mut self, data: SendData<'_>) -> Stored {
-        match data {
+    pub(crate) fn push(&mut self, data: SendData<'_>, work: impl FnOnce(Stored) -> Work) {
+        let stored = match data {
             SendData::Registered(&[sge]) => Stored::One(sge),
+            SendData::Inline(&[bytes]) if bytes.len() <= SHORT => Stored::Short([0; SHORT]),
             SendData::Registered(sges) => {
                 let start = self.sges.end();
                 sges.iter().for_each(|sge| _ = self.sges.push(*sge));
@@ -85,6 +96,11 @@ impl<A> SendQueue<A> {
                 let count = (self.inline.len() - before) as u32;
                 Stored::Inline { start: self.discarded + before as u64, count }
             }
+        };
+        // Copied in place, since bytes that were just stored are slow to move.
+        let place = &mut self.works.push(work(stored)).data;
+        if let (Stored::Short(short), SendData::Inline(&[bytes])) = (place, data) {
+            short[..bytes.len()].copy_from_slice(bytes);
         }
     }
 
@@ -92,7 +108,10 @@ impl<A> SendQueue<A> {
     #[inline(always)]
     pub(crate) fn pop(&mut self) {
         match self.works.pop() {
-            Some(Work { data: Stored::One(_), target: Target::Peer, .. }) | None => {}
+            Some(Work {
+                data: Stored::One(_) | Stored::Short(_), target: Target::Peer, ..
+            })
+            | None => {}
             Some(&Work { data, target, .. }) => self.discard(data, target),
         }
     }
@@ -100,7 +119,7 @@ impl<A> SendQueue<A> {
     #[inline(never)]
     fn discard(&mut self, data: Stored, target: Target<()>) {
         match data {
-            Stored::One(_) => {}
+            Stored::One(_) | Stored::Short(_) => {}
             Stored::List { count, .. } => self.sges.discard(count as usize),
             Stored::Inline { count, .. } => {
                 self.inline.drain(..count as usize);
@@ -116,7 +135,7 @@ impl<A> SendQueue<A> {
         let (one, numbers) = match data {
             Stored::One(sge) => (Some(sge), 0..0),
             Stored::List { start, count } => (None, start..start + u64::from(count)),
-            Stored::Inline { .. } => (None, 0..0),
+            Stored::Inline { .. } | Stored::Short(_) => (None, 0..0),
         };
         one.into_iter().chain(numbers.map_while(|number| self.sges.numbered(number).copied()))
     }
@@ -162,6 +181,9 @@ impl<M: Memory, A> Gather<M> for Outgoing<'_, M, A> {
         mut self,
         mut sink: impl FnMut(Piece<'_, M>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
+        if let Stored::Short(bytes) = &self.data {
+            return bytes[self.position as usize..][..self.length as usize].for_each(sink);
+        }
         if let Stored::Inline { start, .. } = self.data {
             let pieces = self.queue.inline(start + u64::from(self.position), self.length);
             return pieces.into_iter().try_for_each(|piece| piece.for_each(&mut sink));

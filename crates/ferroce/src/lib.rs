@@ -59,9 +59,9 @@ pub mod verbs;
 pub use address::{Address, ToAddresses};
 pub use backend::{Backend, BackendKind, Link};
 pub use endpoint::{
-    Batch, Connection, Datagram, DatagramEndpoint, Listener, Message, Options, Peer, Pending,
-    Request, Statistics,
+    Connection, Datagram, DatagramEndpoint, Listener, Message, Options, Peer, Pending, Request,
+    Statistics,
 };
 pub use error::{Error, ErrorKind, Rejection, Result};
 #[doc(no_inline)]
-pub use verbs::{Access, Buffer, BufferPool, MemoryRegion, RemoteMemory, SharedMemory};
+pub use verbs::{Access, Batch, Buffer, BufferPool, MemoryRegion, RemoteMemory, SharedMemory};

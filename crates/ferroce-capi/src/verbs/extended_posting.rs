@@ -7,7 +7,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ferroce_engine::{
-    AddressHandle, Flush, Platform, QueuePair, SendData, SendOperation, SendRequest, Target,
+    AddressHandle, Flush, Platform, QueuePair, SendBatch, SendData, SendOperation, SendRequest,
+    Target,
 };
 use ferroce_host::Host;
 use ferroce_types::{
@@ -108,7 +109,10 @@ impl Batch {
         let addressed = |request: &Staged| matches!(request.target, Target::Datagram { .. });
         let complete = pair.qp_type() != QpType::Ud || self.requests.iter().all(addressed);
         ensure!(complete, EINVAL, "a datagram has no address");
-        let mut queue = pair.sends()?;
+        pair.sends(|queue| self.post_to(queue))
+    }
+
+    fn post_to(&self, queue: &mut SendBatch<'_, '_, Host>) -> Result<()> {
         let (count, room) = (self.requests.len(), queue.room());
         ensure!(
             count <= room as usize,

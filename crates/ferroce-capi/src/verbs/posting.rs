@@ -28,14 +28,18 @@ pub unsafe extern "C" fn ibv_post_send(
     unsafe {
         let code = call::fast_code(|| {
             let pair = &qp.required("qp")?.pair;
-            let mut batch = pair.sends()?;
-            while let Some(request) = next.as_ref() {
-                if !post_predicted(&mut batch, request) {
-                    post(&mut batch, pair.qp_type(), request)?;
-                }
-                next = request.next;
-            }
-            Ok(())
+            pair.sends(
+                #[inline(always)]
+                |batch| {
+                    while let Some(request) = next.as_ref() {
+                        if !post_predicted(batch, request) {
+                            post(batch, pair.qp_type(), request)?;
+                        }
+                        next = request.next;
+                    }
+                    Ok(())
+                },
+            )
         });
         blame(code, next, bad)
     }
@@ -57,7 +61,7 @@ unsafe fn blame<T>(code: c_int, request: *mut T, bad: *mut *mut T) -> c_int {
 /// # Safety
 /// As for [`post`].
 #[inline(always)]
-unsafe fn post_predicted(batch: &mut SendBatch<'_, Host>, request: &ibv_send_wr) -> bool {
+unsafe fn post_predicted(batch: &mut SendBatch<'_, '_, Host>, request: &ibv_send_wr) -> bool {
     // SAFETY: the caller's promise.
     unsafe {
         let sge = if request.num_sge == 1 { request.sg_list.as_ref() } else { None };
@@ -99,7 +103,7 @@ fn remote(request: &ibv_send_wr) -> RemoteAddress {
 /// The pointers that the request's opcode and flags use are null or valid.
 #[inline(never)]
 unsafe fn post(
-    batch: &mut SendBatch<'_, Host>,
+    batch: &mut SendBatch<'_, '_, Host>,
     qp_type: QpType,
     request: &ibv_send_wr,
 ) -> Result<()> {

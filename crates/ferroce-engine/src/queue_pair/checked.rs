@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ferroce_check::{Object, QueuePairFacts};
 use ferroce_types::{QpAttributes, QpMask, QpState, Result, Sge, bail};
 
-use super::session::Session;
+use super::session::{Session, Transport};
 use super::{QueuePair, SendRequest};
 use crate::{DropCause, Platform};
 
@@ -72,6 +72,19 @@ impl<P: Platform> QueuePair<P> {
         }
     }
 
+    /// Whether a send request goes to the transport now, and is not held.
+    #[cold]
+    pub(super) fn admit_send(
+        &self,
+        transport: &Transport<P>,
+        request: &SendRequest<'_, P>,
+    ) -> Result<bool> {
+        self.check_open()?;
+        let verdict = transport.check_send(request).map(drop);
+        let admitted = self.engine.check(|it| it.work.post_send(self.number, request, verdict));
+        admitted.unwrap_or(Ok(true))
+    }
+
     fn check_open(&self) -> Result<()> {
         if !self.is_open() {
             self.engine.check(|checker| checker.check_use(Object::of(self), "posted to"));
@@ -82,20 +95,6 @@ impl<P: Platform> QueuePair<P> {
 }
 
 impl<P: Platform> Session<'_, P> {
-    #[cold]
-    #[inline(never)]
-    pub(super) fn post_send_checked(&mut self, request: &SendRequest<'_, P>) -> Result<()> {
-        let Self { state, surroundings, .. } = self;
-        let qp = surroundings.qp;
-        qp.check_open()?;
-        let verdict = state.transport.check_send(request).map(drop);
-        match qp.engine.check(|checker| checker.work.post_send(qp.number, request, verdict)) {
-            Some(Ok(false)) => Ok(()),
-            Some(Err(error)) => Err(error),
-            Some(Ok(true)) | None => state.transport.post_send(surroundings, request),
-        }
-    }
-
     #[cold]
     #[inline(never)]
     pub(super) fn post_receive_checked(&mut self, id: u64, sges: &[Sge]) -> Result<()> {

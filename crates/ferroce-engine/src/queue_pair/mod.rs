@@ -4,6 +4,7 @@ mod checked;
 mod creation;
 mod migration;
 mod modification;
+mod posting;
 mod receiving;
 mod session;
 mod tap;
@@ -11,9 +12,10 @@ mod tap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use ferroce_types::{Instant, QpAttributes, QpCapacity, QpState, QpType, Result, Sge};
+use ferroce_types::{Instant, QpAttributes, QpCapacity, QpState, QpType, Result};
 
 pub use self::creation::QueuePairSetup;
+pub use self::posting::{ReceiveBatch, SendBatch};
 pub(crate) use self::session::Staged;
 use self::session::{Session, State};
 use crate::lifetime::Lifetime;
@@ -44,72 +46,6 @@ pub struct QueuePair<P: Platform> {
     source: Arc<EventSource>,
     /// Counts its multicast groups.
     pub(crate) lifetime: Lifetime,
-}
-
-/// Posts send requests under one hold of the queue pair's lock. They go out when it is dropped.
-pub struct SendBatch<'a, P: Platform>(Session<'a, P>);
-
-impl<P: Platform> SendBatch<'_, P> {
-    /// Posts a request.
-    #[inline(always)]
-    pub fn post(&mut self, request: &SendRequest<'_, P>) -> Result<()> {
-        if self.post_predicted(request) { Ok(()) } else { self.queue(request) }
-    }
-
-    /// Sends a request at once, if it is of the usual kind and nothing is in its way.
-    #[inline(always)]
-    pub fn post_predicted(&mut self, request: &SendRequest<'_, P>) -> bool {
-        let qp = self.0.surroundings.qp;
-        if qp.is_checked {
-            return false;
-        }
-        let State { transport, link: Some(link), followed, tap: None, .. } = &mut *self.0.state
-        else {
-            return false;
-        };
-        let poller = qp.send_completions.as_ref().map_or(Poller::ANY, |queue| queue.poller());
-        if poller != *followed && link.follow(qp.poller()) {
-            *followed = poller;
-        }
-        transport.post_message(
-            &qp.engine.keys,
-            request,
-            #[inline(always)]
-            |message, payload| link.send_message(message, payload),
-        )
-    }
-
-    /// Queues a request.
-    #[inline(never)]
-    pub fn queue(&mut self, request: &SendRequest<'_, P>) -> Result<()> {
-        if self.0.surroundings.qp.is_checked {
-            return self.0.post_send_checked(request);
-        }
-        let Session { state, surroundings, .. } = &mut self.0;
-        state.transport.post_send(surroundings, request)
-    }
-
-    /// How many more requests the send queue takes.
-    pub fn room(&self) -> u32 {
-        let QueuePair { engine, number, .. } = self.0.surroundings.qp;
-        let known = engine.check(|checker| checker.work.send_room(*number)).flatten();
-        known.unwrap_or_else(|| self.0.state.transport.send_room())
-    }
-}
-
-/// Posts receives under one hold of the queue pair's lock.
-pub struct ReceiveBatch<'a, P: Platform>(Session<'a, P>);
-
-impl<P: Platform> ReceiveBatch<'_, P> {
-    /// Queues a receive.
-    #[inline(always)]
-    pub fn post(&mut self, id: u64, sges: &[Sge]) -> Result<()> {
-        if self.0.surroundings.qp.is_checked {
-            return self.0.post_receive_checked(id, sges);
-        }
-        let Session { state, surroundings, .. } = &mut self.0;
-        state.transport.post_receive(surroundings, id, sges)
-    }
 }
 
 impl<P: Platform> QueuePair<P> {
@@ -159,35 +95,6 @@ impl<P: Platform> QueuePair<P> {
     /// Its state. In a forked child that is the error state.
     pub fn state(&self) -> QpState {
         self.engine.check_process().map_or(QpState::Error, |()| self.state.lock().transport.state())
-    }
-
-    /// Starts to post send requests.
-    #[inline(always)]
-    pub fn sends(&self) -> Result<SendBatch<'_, P>> {
-        self.engine.check_process()?;
-        Ok(SendBatch(self.session()))
-    }
-
-    /// Starts to post receives.
-    #[inline(always)]
-    pub fn receives(&self) -> Result<ReceiveBatch<'_, P>> {
-        self.engine.check_process()?;
-        if self.is_checked {
-            self.stall();
-        }
-        Ok(ReceiveBatch(self.session()))
-    }
-
-    /// Posts one send request.
-    #[inline]
-    pub fn post_send(&self, request: &SendRequest<'_, P>) -> Result<()> {
-        self.sends()?.post(request)
-    }
-
-    /// Posts one receive.
-    #[inline]
-    pub fn post_receive(&self, id: u64, sges: &[Sge]) -> Result<()> {
-        self.receives()?.post(id, sges)
     }
 
     /// Whether it has not been destroyed.

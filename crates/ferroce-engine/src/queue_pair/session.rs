@@ -13,8 +13,11 @@ use super::tap::Tap;
 use crate::address::{Destination, Reach};
 use crate::{AddressHandle, BriefGuard, CompletionQueue, Invitation, Link, Platform, Poller};
 
+pub(super) type Transport<P> =
+    ferroce_transport::QueuePair<<P as Platform>::Memory, Arc<AddressHandle<P>>>;
+
 pub(super) struct State<P: Platform> {
-    pub(super) transport: ferroce_transport::QueuePair<P::Memory, Arc<AddressHandle<P>>>,
+    pub(super) transport: Transport<P>,
     pub(super) link: Option<P::Link>,
     pub(super) destination: Option<Destination>,
     pub(super) alternate: Option<Box<Alternate<P>>>,

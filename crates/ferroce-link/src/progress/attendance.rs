@@ -9,6 +9,7 @@ use crate::ring::Wake;
 
 /// With this many polls in a row, the program counts as polling.
 const POLLING: u32 = 32;
+const BYTES_A_POLL: u32 = 64 << 10;
 
 /// What the program did between two looks of the progress thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,9 +40,23 @@ impl Attendance {
     /// Counts a poll. One that finds work can take long, so a few of those count as many.
     #[inline(always)]
     pub fn handle_poll(&self, worked: bool) {
+        self.count(if worked { POLLING / 2 } else { 1 });
+    }
+
+    /// Counts a poll for which another thread has moved `bytes`, if that took long. Otherwise the
+    /// progress thread, once it is ahead with large transfers, would stay so.
+    #[inline(always)]
+    pub fn handle_served(&self, bytes: u32) {
+        if bytes >= 2 * BYTES_A_POLL {
+            self.count((bytes / BYTES_A_POLL).min(POLLING / 4));
+        }
+    }
+
+    #[inline(always)]
+    fn count(&self, polls: u32) {
         let before = self.polls.load(Relaxed);
         if before < POLLING {
-            let polls = before + if worked { POLLING / 2 } else { 1 };
+            let polls = before + polls;
             self.polls.store(polls, Relaxed);
             self.has_called.store(true, Relaxed);
             if polls >= POLLING {

@@ -1,7 +1,7 @@
 //! What the progress thread does each time that it wakes.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 use ferroce_engine::{Engine, Poller};
@@ -109,8 +109,10 @@ impl<S: System> Attendant<S> {
             }
         }
         self.last_wake = now;
-        // It insists, since a polling program leaves each MAD to it with only one kick.
-        let mut round = self.visit(engine, Caller::Insistent);
+        // A polling program keeps its lanes, but leaves each MAD to this thread with only one kick.
+        let insists = progress.has_mad.swap(false, Acquire) || !progress.attendance.is_attended();
+        let mut round =
+            self.visit(engine, if insists { Caller::Insistent } else { Caller::Waiting });
         let from_wire = visit_wire(engine, true);
         round |= from_wire;
         // What is not a packet, such as a steering beacon, must not cost each poll a system call.

@@ -76,6 +76,12 @@ fn poll_as<S: System>(engine: &Arc<Engine<S>>, habits: &Habits, polling: bool, c
     }
 }
 
+/// Counts a poll that found a completion of `bytes` waiting.
+#[inline(always)]
+pub fn note_poll<S: System>(system: &S, bytes: u32) {
+    system.shared().attendance.handle_served(bytes);
+}
+
 #[inline(never)]
 fn handle_silence<S: System>(engine: &Arc<Engine<S>>, own: Poller, empty_polls: u32) {
     S::poll_timers(engine);

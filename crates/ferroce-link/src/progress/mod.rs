@@ -15,13 +15,13 @@ mod spinner;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use ferroce_engine::{Engine, Poller};
 
 use self::attendance::Attendance;
 pub use self::attendant::Attendant;
-pub use self::calls::{Habits, deliver, hand_over, is_busy, mind_wire, poll, spin};
+pub use self::calls::{Habits, deliver, hand_over, is_busy, mind_wire, note_poll, poll, spin};
 use self::hot::HotPeers;
 pub use self::spinner::{SPIN, Spin, Spinner};
 use crate::ring::Wake;
@@ -36,13 +36,21 @@ pub struct Progress<S: System> {
     /// Whether polls look at the wire, which costs a system call.
     wire_is_hot: AtomicBool,
     wire_was_used: AtomicBool,
+    /// Whether a poll has left a MAD to the progress thread.
+    has_mad: AtomicBool,
 }
 
 impl<S: System> Default for Progress<S> {
     fn default() -> Self {
-        let (attendance, hot, wire_is_hot, wire_was_used) = Default::default();
-        Self { attendance, hot, wire_is_hot, wire_was_used }
+        let (attendance, hot, wire_is_hot, wire_was_used, has_mad) = Default::default();
+        Self { attendance, hot, wire_is_hot, wire_was_used, has_mad }
     }
+}
+
+/// Has the progress thread deliver the MAD that a poll has stopped at.
+pub(crate) fn leave_mad<S: System>(system: &S) {
+    system.shared().has_mad.store(true, Release);
+    system.kick();
 }
 
 /// One round on each lane that has work for `poller`.

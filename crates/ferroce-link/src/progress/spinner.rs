@@ -35,6 +35,28 @@ impl Spinner {
         let limit = if pays { most } else { Duration::ZERO };
         Spin { misses: &self.misses, start: Instant::now(), limit }
     }
+
+    /// Makes one attempt, and if that gives nothing, spins for at most what `most` then says.
+    #[inline(always)]
+    pub fn repeat<T>(
+        &self,
+        mut most: impl FnMut() -> Duration,
+        mut attempt: impl FnMut() -> Option<T>,
+    ) -> Option<T> {
+        let (mut spin, mut left) = (None, 1);
+        loop {
+            if let Some(done) = attempt() {
+                if spin.is_some() {
+                    self.misses.store(0, Relaxed);
+                }
+                return Some(done);
+            }
+            left -= 1;
+            if left == 0 {
+                left = spin.get_or_insert_with(|| self.start(most())).goes_on().then_some(BURST)?;
+            }
+        }
+    }
 }
 
 /// One wait's spinning.

@@ -123,3 +123,31 @@ fn a_read_is_served_before_the_write_behind_it() {
         assert!(fetched.buffer.to_vec() == pattern(2000));
     }
 }
+
+#[test]
+fn a_list_keeps_its_order_and_its_inline_bytes_though_the_receiver_is_late() {
+    for way in WAYS {
+        let mut pair = Pair::reliable(way);
+        let shared = pair.server.register(vec![0; 17], OPEN);
+        let fetched = pair.client.register(vec![0; 17], OPEN);
+        let (flags, target, lengths) = (SendFlags::SIGNALED, Target::Peer, [0, 1, 16, 17]);
+        let posted = pair.client.qp.sends(|list| {
+            let mut post = |operation, data: SendData<'_>| {
+                list.post(&SendRequest { id: 0, operation, flags, data, target })
+            };
+            lengths.iter().try_for_each(|&it| post(SEND, SendData::Inline(&[&pattern(it)])))?;
+            post(SendOperation::Write(shared.remote(0), None), SendData::Inline(&[&[1; 17]]))?;
+            post(SendOperation::Read(shared.remote(0)), SendData::Registered(&[fetched.whole()]))?;
+            post(SEND, SendData::Inline(&[&pattern(5)]))
+        });
+        posted.unwrap();
+        pair.simulation.run(MOMENT);
+        let receives = [0, 1, 16, 17, 5].map(|length| (length, pair.expect(length)));
+        pair.simulation.run(10 * MOMENT);
+        assert_eq!(statuses(&pair.client), [Success; 7]);
+        assert_eq!(fetched.buffer.to_vec(), [1; 17]);
+        for (length, receive) in receives {
+            assert_eq!(receive.buffer.to_vec(), pattern(length));
+        }
+    }
+}

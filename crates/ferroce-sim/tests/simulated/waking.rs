@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferroce_engine::Target;
+use ferroce_engine::{SendData, SendRequest, Target};
 use ferroce_sim::Registered;
 use ferroce_types::{Access, CompletionStatus, QpState, SendFlags};
 
@@ -66,6 +66,44 @@ fn a_request_wakes_the_program_and_no_progress_thread() {
         (after.direct_wake_ups - before.direct_wake_ups, after.doorbells),
         (10, before.doorbells)
     );
+}
+
+#[test]
+fn a_list_wakes_the_program_once() {
+    let mut talk = Talk::new();
+    (0..2).for_each(|_| talk.pair.server.post_receive(1, &[talk.memory.whole()]).unwrap());
+    let (flags, data, target) = (SendFlags::empty(), SendData::Registered(&[]), Target::Peer);
+    let request = SendRequest { id: 0, operation: SEND, flags, data, target };
+    let before = talk.pair.simulation.counts();
+    talk.pair.client.qp.sends(|list| (0..3).try_for_each(|_| list.post(&request))).unwrap();
+    talk.pair.simulation.run(INSTANT);
+    talk.take_event();
+    assert_eq!(statuses(&talk.pair.server), [CompletionStatus::Success; 3]);
+    let after = talk.pair.simulation.counts();
+    assert_eq!(
+        (after.direct_wake_ups - before.direct_wake_ups, after.doorbells),
+        (1, before.doorbells)
+    );
+}
+
+#[test]
+fn a_program_that_polls_takes_large_messages_over_though_it_never_finds_the_queue_empty() {
+    let mut pair = Pair::reliable(Way::Local);
+    let source = pair.client.register(vec![1; 512 << 10], Access::empty());
+    pair.server.completions.arm(false).unwrap();
+    let mut is_delivered_for_it = || {
+        let sink = pair.expect(512 << 10);
+        pair.post(SEND, &[source.whole()]);
+        pair.simulation.run(4 * INSTANT);
+        let has_arrived = sink.buffer.to_vec()[0] == 1;
+        while pair.server.completions.poll(1, |_| {}).unwrap() == 0 {
+            pair.simulation.run(INSTANT);
+        }
+        has_arrived
+    };
+    let rounds = Vec::from_iter((0..20).map(|_| is_delivered_for_it()));
+    // A tick still takes what it finds.
+    assert!(rounds[0] && rounds[10..].iter().filter(|it| **it).count() <= 2, "{rounds:?}");
 }
 
 #[test]

@@ -88,10 +88,9 @@ impl<M: Memory, A: Clone> QueuePair<M, A> {
         };
         let first_psn = self.requester.posted;
         self.requester.posted += u64::from(packets);
-        let data = self.sends.store(request.data);
         let (target, address) = request.target.split();
         address.into_iter().for_each(|address| self.sends.addresses.push_back(address.clone()));
-        self.sends.works.push(Work {
+        self.sends.push(request.data, |data| Work {
             id: request.id,
             operation: request.operation,
             flags,

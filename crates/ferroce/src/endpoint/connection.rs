@@ -6,14 +6,14 @@ use std::time::Duration;
 use super::operations::{Outcome, Ticket};
 use super::terms::{Role, Terms};
 use super::waiting::Side;
-use super::{Batch, Message, Open, Options, Pipe, Procedure};
+use super::{Message, Open, Options, Pipe, Procedure};
 use crate::address::try_each;
 use crate::cm::{EventKind, Id, Offer, PeerOffer};
 use crate::error::require;
 use crate::macros::debug_by;
 use crate::sync::Timeout;
 use crate::verbs::{QpType, SendRequest};
-use crate::{Address, Buffer, RemoteMemory, Result, ToAddresses};
+use crate::{Address, Batch, Buffer, RemoteMemory, Result, ToAddresses};
 
 /// What a connection knows of its two ends.
 pub(crate) struct Ends {
@@ -185,9 +185,11 @@ impl Connection {
     /// Copies a message and starts it on its way. It waits only while the peer is far behind.
     ///
     /// If the message is lost with the connection, a later call says so.
-    #[inline]
     pub fn send(&self, message: &[u8]) -> Result<()> {
-        self.pipe.wait(Side::Send, self.send_timeout.get(), || self.pipe.try_send(&[message], None))
+        if self.pipe.send_inline(message)? {
+            return Ok(());
+        }
+        self.send_vectored(&[IoSlice::new(message)])
     }
 
     /// Like [`send`](Self::send), for one message that is gathered from `parts`.
@@ -220,9 +222,13 @@ impl Connection {
     /// `None` says that the peer has finished or closed and that all it sent has been received, or
     /// that this end has [disconnected](Self::disconnect). A ferroce peer that ends in any other
     /// way gives an error. Another program cannot tell the two apart, so its end is always `None`.
-    #[inline]
     pub fn receive(&self) -> Result<Option<Message<'_>>> {
-        self.pipe.wait(Side::Receive, self.receive_timeout.get(), || self.pipe.try_receive())
+        self.pipe.wait(
+            Side::Receive,
+            self.receive_timeout.get(),
+            #[inline(always)]
+            || self.pipe.try_receive(),
+        )
     }
 
     /// Fills `buffer`, to its length, from the start of `remote`, and gives it back (RDMA READ).

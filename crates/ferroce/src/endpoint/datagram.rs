@@ -12,7 +12,7 @@ use crate::address::try_each;
 use crate::cm::Membership;
 use crate::macros::debug_by;
 use crate::sync::Timeout;
-use crate::verbs::{Destination, Gid};
+use crate::verbs::{Destination, Gid, ROUTE_HEADER};
 use crate::{Address, Backend, Result, ToAddresses};
 
 /// Sends and receives datagrams, of one packet each, to and from any number of peers and groups.
@@ -109,6 +109,7 @@ debug_by!(DatagramEndpoint: local_address, backend);
 /// The bytes of a received datagram. Like a [`Message`], it holds one of the endpoint's buffers.
 pub struct Datagram<'a> {
     pub(super) station: &'a Station,
+    /// With the route header.
     pub(super) message: Message<'a>,
 }
 
@@ -124,7 +125,7 @@ impl Deref for Datagram<'_> {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.message
+        self.message.get(ROUTE_HEADER..).unwrap_or_default()
     }
 }
 

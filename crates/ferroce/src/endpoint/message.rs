@@ -3,9 +3,11 @@
 use std::ops::Deref;
 use std::sync::Weak;
 
+use ferroce_types::{Completion, CompletionOpcode, Tag};
+
 use super::Pipe;
 use crate::macros::debug_by;
-use crate::verbs::{Completion, CompletionOpcode};
+use crate::verbs::Receive;
 use crate::{Buffer, Error, ErrorKind, Result};
 
 /// The bytes of a received message, in the buffer that they landed in.
@@ -16,7 +18,6 @@ pub struct Message<'a> {
     home: Home<'a>,
     /// `None` once it has been taken apart.
     content: Option<Content>,
-    header: usize,
 }
 
 enum Home<'a> {
@@ -24,39 +25,38 @@ enum Home<'a> {
     Weak(Weak<Pipe>),
 }
 
+/// Boxed, since a message is moved several times on its way to the program.
 pub(super) enum Content {
-    Landed(Completion),
-    Assembled(Vec<u8>, Notice),
+    Landed(Box<Receive>),
+    /// With the completion of its last piece.
+    Assembled(Box<(Vec<u8>, Completion)>),
 }
 
-/// What comes with a message, besides its bytes.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Notice {
-    immediate: Option<u32>,
-    written: Option<usize>,
-}
-
-impl Notice {
-    pub fn of(completion: &Completion) -> Self {
-        let is_write = completion.opcode() != CompletionOpcode::Receive;
-        Self { immediate: completion.immediate(), written: is_write.then(|| completion.len()) }
+impl Content {
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Landed(receive) => &receive.buffer,
+            Self::Assembled(assembled) => &assembled.0,
+        }
     }
 }
 
 impl<'a> Message<'a> {
     #[inline]
     pub(super) fn new(pipe: &'a Pipe, content: Content) -> Self {
-        Self { home: Home::Borrowed(pipe), content: Some(content), header: pipe.header() }
+        Self { home: Home::Borrowed(pipe), content: Some(content) }
     }
 
     /// The immediate data that it was sent with.
     pub fn immediate(&self) -> Option<u32> {
-        self.notice().immediate
+        if let Tag::Immediate(immediate) = self.completion()?.tag { Some(immediate) } else { None }
     }
 
     /// For the empty message that tells of a WRITE with immediate data: the bytes written.
     pub fn written(&self) -> Option<usize> {
-        self.notice().written
+        let write = self.completion().filter(|it| it.opcode != CompletionOpcode::Receive)?;
+        Some(write.length as usize)
     }
 
     /// The same message, with no copy, free to move to another thread or task and to outlive its
@@ -66,7 +66,7 @@ impl<'a> Message<'a> {
             Home::Borrowed(pipe) => pipe.this.clone(),
             Home::Weak(pipe) => pipe.clone(),
         });
-        Message { home, content: self.content.take(), header: self.header }
+        Message { home, content: self.content.take() }
     }
 
     /// Keeps the registered buffer that it landed in, to send or WRITE it on with no copy.
@@ -76,15 +76,16 @@ impl<'a> Message<'a> {
     pub fn into_buffer(mut self) -> Result<Buffer> {
         let content = self.content.take();
         let kept = match content {
-            Some(Content::Landed(completion)) => {
+            Some(Content::Landed(receive)) => {
                 self.at_home(|pipe| match pipe.receive_buffers.as_ref().map(|pool| pool.take()) {
-                    Some(Ok(spare)) => pipe.free(spare),
+                    Some(Ok(spare)) => pipe.free(Receive::new(spare)),
                     Some(Err(error)) => pipe.fail(error),
                     None => {}
                 });
-                completion.into_buffer().map(Ok)
+                Some(Ok(receive.buffer))
             }
-            Some(Content::Assembled(mut bytes, _)) => self.at_home(|pipe| {
+            Some(Content::Assembled(assembled)) => self.at_home(|pipe| {
+                let mut bytes = assembled.0;
                 let length = bytes.len();
                 bytes.resize(length.max(1), 0);
                 let mut buffer = pipe.domain().create_buffer_from(bytes)?;
@@ -96,25 +97,10 @@ impl<'a> Message<'a> {
     }
 
     pub(super) fn completion(&self) -> Option<&Completion> {
-        if let Some(Content::Landed(completion)) = &self.content { Some(completion) } else { None }
-    }
-
-    /// With a datagram's route header.
-    #[inline]
-    pub(super) fn whole(&self) -> &[u8] {
-        match &self.content {
-            Some(Content::Landed(completion)) => completion.buffer().map_or(&[], |buffer| buffer),
-            Some(Content::Assembled(bytes, _)) => bytes,
-            None => &[],
-        }
-    }
-
-    fn notice(&self) -> Notice {
-        match &self.content {
-            Some(Content::Landed(completion)) => Notice::of(completion),
-            Some(Content::Assembled(_, notice)) => *notice,
-            None => Notice::default(),
-        }
+        self.content.as_ref().map(|content| match content {
+            Content::Landed(receive) => &receive.completion,
+            Content::Assembled(assembled) => &assembled.1,
+        })
     }
 
     #[inline]
@@ -136,7 +122,7 @@ impl Deref for Message<'_> {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        self.whole().get(self.header..).unwrap_or_default()
+        self.content.as_ref().map_or(&[], Content::bytes)
     }
 }
 
@@ -149,10 +135,8 @@ impl AsRef<[u8]> for Message<'_> {
 impl Drop for Message<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(Content::Landed(completion)) = self.content.take()
-            && let Some(buffer) = completion.into_buffer()
-        {
-            self.at_home(|pipe| pipe.free(buffer));
+        if let Some(Content::Landed(receive)) = self.content.take() {
+            self.at_home(|pipe| pipe.free(receive));
         }
     }
 }

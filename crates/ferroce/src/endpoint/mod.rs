@@ -6,6 +6,7 @@
 
 mod closing;
 mod connection;
+mod copying;
 mod datagram;
 mod listener;
 mod message;
@@ -27,7 +28,6 @@ pub use connection::{Connection, Pending};
 pub use datagram::{Datagram, DatagramEndpoint, Peer};
 pub use listener::{Listener, Request};
 pub use message::Message;
-pub use operations::Batch;
 pub use options::Options;
 pub(crate) use pipe::Pipe;
 pub(crate) use procedure::Procedure;

@@ -10,16 +10,10 @@ use super::sending::{Body, Note, Sending, Unsent};
 use super::terms::Kind;
 use crate::error::require;
 use crate::verbs::{Local, Owned, SendRequest};
-use crate::{Buffer, Error, Result};
+use crate::{Batch, Buffer, Error, Result};
 
 /// The most requests in a batch, which any connection's send queue has room for.
 const MOST_REQUESTS: usize = 120;
-
-/// An array, a `Vec` or a `Vec`'s `drain` of requests for one call of
-/// [`Connection::start`](crate::Connection::start).
-pub trait Batch<'a>: AsRef<[SendRequest<'a>]> + IntoIterator<Item = SendRequest<'a>> {}
-
-impl<'a, T: AsRef<[SendRequest<'a>]> + IntoIterator<Item = SendRequest<'a>>> Batch<'a> for T {}
 
 /// The outcomes that somebody still waits for, in the order of their tickets.
 #[derive(Default)]
@@ -126,18 +120,13 @@ impl Pipe {
             if !sending.has_room(count) || !(may_post || may_defer) {
                 return Ok(None);
             }
-            let Some(mut requests) = batch.take().map(IntoIterator::into_iter) else {
-                return Ok(None);
-            };
+            let Some(batch) = batch.take() else { return Ok(None) };
             let (ticket, before) = (sending.awaited.issue(), sending.queue.len());
-            let started = match count {
-                1 => Ok(()),
-                _ => sending.start_list(requests.by_ref().take(count - 1), ticket),
-            };
+            let rest = sending.start_list(batch, count - usize::from(message.is_some()), ticket);
             let has_begun = sending.queue.len() > before;
-            let note = Note { ticket, is_last: true, ..Note::default() };
+            let note = Note { ticket, is_last: true, takes_receive: true, ..Note::default() };
             let start_last = |request| self.start_last(sending, request, note, may_post);
-            if let Err(error) = started.and_then(|()| requests.next().map_or(Ok(()), start_last)) {
+            if let Err(error) = rest.and_then(|mut rest| rest.next().map_or(Ok(()), start_last)) {
                 sending.awaited.remove(ticket);
                 if has_begun {
                     // Nothing would tell of the end of those before it.
@@ -162,7 +151,7 @@ impl Pipe {
             let Some(word) = word else { return Ok(None) };
             let ticket = sending.awaited.issue();
             let note = Note { ticket, is_last: true, is_pooled: true, ..Note::default() };
-            let posted = self.post(sending, make(word), (true, None), note);
+            let posted = self.post(sending, make(word), None, note);
             posted.inspect_err(|_| drop(sending.awaited.remove(ticket)))?;
             sending.statistics.atomics += 1;
             Ok(Some(Ticket { pipe: self, number: ticket }))
@@ -176,14 +165,13 @@ impl Pipe {
         let Some((last, rest)) = requests.split_last().filter(|_| count <= most) else {
             return Err(Error::invalid(format!("a batch has 1 to {most} requests, not {count}")));
         };
-        for request in rest {
-            require!(!takes_receive(request), "only a batch's last request may be a message");
-            self.queue_pair.check_send(request)?;
+        require!(!rest.iter().any(takes_receive), "only a batch's last request may be a message");
+        if !takes_receive(last) {
+            return Ok(None);
         }
         let SendOperation::Send(tag) = last.operation else {
             self.queue_pair.check_send(last)?;
-            self.check_immediate(takes_receive(last))?;
-            return Ok(takes_receive(last).then_some((0, false)));
+            return self.check_immediate(true).map(|()| Some((0, false)));
         };
         let is_ours = !matches!((tag, &last.local), (Tag::Invalidate(_), _) | (_, Local::Raw(_)));
         require!(is_ours, Unsupported, "raw and invalidating sends are for the object level");
@@ -201,20 +189,19 @@ impl Pipe {
         Ok(())
     }
 
-    #[inline(always)]
+    /// Starts a request that takes a receive.
     fn start_last(
         &self,
         sending: &mut Sending,
         request: SendRequest<'_>,
-        mut note: Note,
+        note: Note,
         may_post: bool,
     ) -> Result<()> {
         let (operation, length) = (request.operation, request.local.length());
-        note.takes_receive = takes_receive(&request);
         if let SendOperation::Send(_) = operation {
             self.start_message(sending, request, note, may_post)?;
         } else {
-            self.post(sending, request, (true, None), note)?;
+            self.post(sending, request, None, note)?;
         }
         sending.statistics.count(operation, length);
         Ok(())
@@ -239,7 +226,7 @@ impl Pipe {
                 buffer.assign(bytes)?;
                 request.local = Local::Owned(Owned::Slice(buffer.into_slice()));
             }
-            return self.post(sending, request, (true, Some(Kind::Message)), note);
+            return self.post(sending, request, Some(Kind::Message), note);
         }
         let body = match request.local {
             Local::Owned(Owned::Slice(slice)) => Body::Lent(slice),

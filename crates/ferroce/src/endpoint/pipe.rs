@@ -16,13 +16,13 @@ use super::{Options, registry};
 use crate::cm::{Ece, EventChannel, EventKind, Id};
 use crate::sync::Birth;
 use crate::verbs::{
-    BufferPool, CompletionQueue, ProtectionDomain, QpOptions, QpType, QueuePair, ROUTE_HEADER,
-    SendQueue,
+    BufferPool, ProtectionDomain, QpOptions, QpType, QueuePair, ROUTE_HEADER, Receive,
+    ReceiveQueue, SendQueue,
 };
 use crate::{Error, ErrorKind, Result};
 
 /// What most adapters take inline, and what nearly all do.
-const INLINE_BYTES: [u32; 2] = [220, 64];
+pub(super) const INLINE_BYTES: [u32; 2] = [220, 64];
 /// 0.12 ms, in place of the 655 ms that a sender would pause when the receiver falls behind.
 const RNR_TIMER: u8 = 7;
 /// The least size of a connection's send queue, if it is lean and if not.
@@ -36,7 +36,7 @@ pub(crate) struct Pipe {
     /// A connection's events. Only [`absorb`](Self::absorb) reads them.
     pub events: Option<EventChannel>,
     pub queue_pair: QueuePair,
-    pub(super) receives: CompletionQueue,
+    pub(super) receives: ReceiveQueue,
     pub(super) receive_buffers: Option<BufferPool>,
     pub(super) sending: BriefLock<Sending>,
     pub(super) receiving: BriefLock<Receiving>,
@@ -49,7 +49,7 @@ pub(crate) struct Pipe {
     /// Whether messages wait in unregistered memory, and the pump's thread moves them on.
     pub is_pumped: bool,
     pub(super) credits: Credits,
-    pub(super) spinner: ferroce_host::Spinner,
+    pub spinner: ferroce_host::Spinner,
     pub(super) spin: Duration,
     pub linger: Duration,
     pub(super) established: AtomicBool,
@@ -108,8 +108,8 @@ impl Pipe {
         Ok(Self {
             id: id.clone(),
             events: events.cloned(),
+            receives: ReceiveQueue::new(&queue_pair, receive_completions),
             queue_pair,
-            receives: receive_completions,
             receive_buffers: None,
             sending: BriefLock::new(Sending::new(queue)),
             receiving: BriefLock::default(),
@@ -164,7 +164,7 @@ impl Pipe {
         let pool = self
             .receive_buffers
             .insert(self.queue_pair.domain().create_pool(count as usize, size)?);
-        (0..count).try_for_each(|_| Ok(self.queue_pair.post_receive(0, pool.take()?)?))
+        (0..count).try_for_each(|_| self.receives.post(Receive::new(pool.take()?)))
     }
 
     /// To be called once the queue pair is in RTS, with the terms of a ferroce peer.

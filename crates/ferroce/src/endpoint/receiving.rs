@@ -3,18 +3,18 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 
-use super::message::{Content, Message, Notice};
+use super::message::{Content, Message};
 use super::terms::{Kind, Trailer};
 use super::{Pipe, Statistics};
-use crate::verbs::{AsyncEventKind, Buffer, Completion, CompletionOpcode, CompletionStatus};
+use crate::verbs::{AsyncEventKind, CompletionOpcode, CompletionStatus, Receive};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Default)]
 pub(super) struct Receiving {
     /// What was found while looking for credits, or has no room in `assembled`.
-    landed: VecDeque<(Completion, Kind)>,
+    landed: VecDeque<(Box<Receive>, Kind)>,
     /// A pumped pipe's messages, and the pieces so far of the next.
-    assembled: VecDeque<(Vec<u8>, Notice)>,
+    assembled: VecDeque<Content>,
     pieces: Vec<u8>,
     peer_has_finished: bool,
     /// Whether a receive has failed, after which none succeeds.
@@ -37,16 +37,15 @@ impl Pipe {
         let (was_over, mut receiving) = (self.is_over(), self.receiving.lock());
         let content = if self.is_pumped {
             self.next_assembled(&mut receiving)?
-        } else if let Some((completion, _)) = receiving.landed.pop_front() {
-            Some(Content::Landed(completion))
+        } else if let Some((receive, _)) = receiving.landed.pop_front() {
+            Some(Content::Landed(receive))
         } else {
-            self.poll_landed(&mut receiving)?.map(|(completion, _)| Content::Landed(completion))
+            self.poll_landed(&mut receiving)?.map(|(receive, _)| Content::Landed(receive))
         };
         if let Some(content) = content {
-            let message = Message::new(self, content);
             receiving.messages += 1;
-            receiving.bytes += message.len() as u64;
-            return Ok(Some(Some(message)));
+            receiving.bytes += content.bytes().len() as u64;
+            return Ok(Some(Some(Message::new(self, content))));
         }
         if receiving.peer_has_finished {
             return Ok(Some(None));
@@ -76,28 +75,26 @@ impl Pipe {
         }
         while self.is_pumped
             && receiving.assembled.len() < 2 * self.depth as usize
-            && let Some((completion, kind)) = receiving.landed.pop_front()
+            && let Some((receive, kind)) = receiving.landed.pop_front()
         {
-            let notice = Notice::of(&completion);
-            let Some(buffer) = completion.into_buffer() else { continue };
-            if receiving.pieces.len() + buffer.len() > self.own.max_message {
+            if receiving.pieces.len() + receive.buffer.len() > self.own.max_message {
                 self.stop_receiving(receiving, self.too_large());
                 receiving.landed.clear();
                 break;
             }
-            receiving.pieces.extend_from_slice(&buffer);
-            self.free(buffer);
+            receiving.pieces.extend_from_slice(&receive.buffer);
             if kind == Kind::Message {
-                receiving.assembled.push_back((std::mem::take(&mut receiving.pieces), notice));
+                let whole = Box::new((std::mem::take(&mut receiving.pieces), receive.completion));
+                receiving.assembled.push_back(Content::Assembled(whole));
             }
+            self.free(receive);
         }
         Ok(())
     }
 
     /// Posts a receive in place of one that a message took, and gives the peer its credit.
-    #[inline]
-    pub(super) fn free(&self, buffer: Buffer) {
-        self.repost(buffer);
+    pub(super) fn free(&self, receive: Box<Receive>) {
+        self.repost(receive);
         if self.peer.is_some() {
             self.credits.freed.fetch_add(1, AcqRel);
             self.tell_credits();
@@ -118,12 +115,12 @@ impl Pipe {
         }
     }
 
-    #[inline]
-    fn repost(&self, buffer: Buffer) {
+    #[inline(always)]
+    fn repost(&self, receive: Box<Receive>) {
         if !self.is_over()
-            && let Err(refused) = self.queue_pair.post_receive(0, buffer)
+            && let Err(error) = self.receives.post(receive)
         {
-            self.fail(refused.into());
+            self.fail(error);
         }
     }
 
@@ -133,29 +130,28 @@ impl Pipe {
             self.collect(receiving)?;
         }
         // With none, nothing more is taken in: the caller would see an end before its messages.
-        let Some((bytes, notice)) = receiving.assembled.pop_front() else { return Ok(None) };
+        let Some(content) = receiving.assembled.pop_front() else { return Ok(None) };
         // It has made room for the next.
         self.collect(receiving)?;
-        Ok(Some(Content::Assembled(bytes, notice)))
+        Ok(Some(content))
     }
 
     /// The next message or piece in the completion queue, without its trailer.
     #[inline(always)]
-    fn poll_landed(&self, receiving: &mut Receiving) -> Result<Option<(Completion, Kind)>> {
-        while let Some(mut completion) = self.receives.poll()? {
-            if completion.status() != CompletionStatus::Success || receiving.has_failed {
-                self.note_failure(receiving, completion.status());
+    fn poll_landed(&self, receiving: &mut Receiving) -> Result<Option<(Box<Receive>, Kind)>> {
+        while let Some(mut receive) = self.receives.poll()? {
+            let Receive { buffer, completion } = &mut *receive;
+            if completion.status != CompletionStatus::Success || receiving.has_failed {
+                self.note_failure(receiving, completion.status);
                 continue;
             }
             if !self.established.load(Relaxed) {
                 self.note_traffic();
             }
-            let has_trailer =
-                self.peer.is_some() && completion.opcode() == CompletionOpcode::Receive;
-            let Some(buffer) = completion.buffer_mut() else { continue };
+            let has_trailer = self.peer.is_some() && completion.opcode == CompletionOpcode::Receive;
             if !has_trailer {
                 if buffer.len() <= self.header() + self.own.max_message {
-                    return Ok(Some((completion, Kind::Message)));
+                    return Ok(Some((receive, Kind::Message)));
                 }
                 self.stop_receiving(receiving, self.too_large());
                 continue;
@@ -171,10 +167,10 @@ impl Pipe {
             buffer.resize(buffer.len() - Trailer::BYTES)?;
             if kind <= Kind::Piece {
                 self.credits.granted.store(credits, Release);
-                return Ok(Some((completion, kind)));
+                return Ok(Some((receive, kind)));
             }
             // The buffer is back before these credits can bring more such SENDs about.
-            completion.into_buffer().into_iter().for_each(|buffer| self.repost(buffer));
+            self.repost(receive);
             self.credits.granted.store(credits, Release);
             receiving.peer_has_finished |= kind >= Kind::Finish;
             self.peer_has_closed.fetch_or(kind == Kind::Close, Release);

@@ -1,7 +1,6 @@
 //! A pipe's send queue: messages, and what two ferroce ends tell each other.
 
 use std::collections::VecDeque;
-use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use ferroce_transport::SendOperation;
@@ -12,28 +11,22 @@ use super::terms::{CREDITS, Kind, SPARE, Trailer};
 use super::{Pipe, Statistics};
 use crate::error::require;
 use crate::sync::check_birth;
-use crate::verbs::{
-    CompletionStatus, Destination, Local, Owned, RegionSlice, SendQueue, SendRequest,
-};
-use crate::{Buffer, Error, ErrorKind, Result};
-
-/// With so many requests in flight, a send looks for their completions.
-const REAP_FROM: usize = 8;
+use crate::verbs::{CompletionStatus, Local, RegionSlice, SendQueue, SendRequest};
+use crate::{Batch, Buffer, Error, Result};
 
 pub(super) struct Sending {
     pub queue: SendQueue<Note>,
     /// The buffers that messages are copied to. They are made when the first is needed.
-    pool: Option<Vec<Buffer>>,
-    scratch: Vec<u8>,
+    pub pool: Option<Vec<Buffer>>,
     /// Messages of a pumped pipe that have been accepted, and not posted to their end.
     pub backlog: VecDeque<Unsent>,
     credits_used: u32,
     /// The program's requests that have not succeeded, and how many of those take a receive.
     unfinished: usize,
-    messages: usize,
+    pub messages: usize,
     pub has_failed: bool,
     /// The last word that the program has asked for, and the last that was posted.
-    wanted: Option<Kind>,
+    pub wanted: Option<Kind>,
     said: Option<Kind>,
     pub awaited: Awaited,
     pub statistics: Statistics,
@@ -70,7 +63,6 @@ impl Sending {
         Self {
             queue,
             pool: None,
-            scratch: Vec::new(),
             backlog: VecDeque::new(),
             credits_used: 0,
             unfinished: 0,
@@ -89,57 +81,39 @@ impl Sending {
         self.queue.room() >= requests + SPARE as usize
     }
 
-    /// Posts the requests of a batch that come before its last.
+    /// Counts one of the program's requests, which has been posted.
     #[inline(always)]
-    pub fn start_list<'a>(
+    pub fn count(&mut self, note: Note) {
+        self.unfinished += 1;
+        self.messages += usize::from(note.takes_receive);
+        self.credits_used = self.credits_used.wrapping_add(note.takes_receive.into());
+    }
+
+    /// Posts the first `count` requests of a batch, and gives back the rest.
+    #[inline(always)]
+    pub fn start_list<'a, B: Batch<'a>>(
         &mut self,
-        requests: impl Iterator<Item = SendRequest<'a>>,
+        batch: B,
+        count: usize,
         ticket: u64,
-    ) -> Result<()> {
-        let before = self.queue.len();
-        let posted = self.queue.post_list(requests, |request| {
-            self.statistics.count(request.operation, request.local.length());
-            let has_buffer = matches!(request.local, Local::Owned(Owned::Buffer(_)));
-            Note { ticket: if has_buffer { ticket } else { 0 }, ..Note::default() }
-        });
-        self.unfinished += self.queue.len() - before;
-        posted
+    ) -> Result<B::IntoIter> {
+        if count == 0 {
+            return Ok(batch.into_iter());
+        }
+        let mut statistics = self.statistics;
+        for request in &batch.as_ref()[..count] {
+            statistics.count(request.operation, request.local.length());
+        }
+        let rest = self.queue.post_list(batch, count, |is_last| {
+            self.unfinished += 1;
+            Note { ticket, is_last, ..Note::default() }
+        })?;
+        self.statistics = statistics;
+        Ok(rest)
     }
 }
 
 impl Pipe {
-    /// Copies a message from its parts and starts it on its way, unless it has to wait.
-    #[inline(always)]
-    pub fn try_send(
-        &self,
-        parts: &[impl Deref<Target = [u8]>],
-        to: Option<&Destination>,
-    ) -> Result<Option<()>> {
-        let length = parts.iter().fold(0, |sum: usize, part| sum.saturating_add(part.len()));
-        self.check_length(length)?;
-        self.try_posting(true, |sending| {
-            let (operation, flags) = (SendOperation::Send(Tag::None), SendFlags::empty());
-            let is_sent = self.may_post_message(sending, length)
-                && sending.has_room(1)
-                && self.post_copy(sending, parts, (operation, flags, Kind::Message), to, 0)?;
-            if !is_sent {
-                if !self.may_defer(sending) {
-                    return Ok(None);
-                }
-                let mut bytes = Vec::with_capacity(length);
-                parts.iter().for_each(|part| bytes.extend_from_slice(part));
-                let body = Body::Copied(bytes);
-                sending.backlog.push_back(Unsent { body, sent: 0, operation, flags, ticket: 0 });
-            }
-            sending.statistics.count_message(length);
-            // Done now, this is off the next message's path.
-            if !is_sent || sending.queue.len() >= REAP_FROM {
-                self.advance(sending).unwrap_or_else(|error| self.fail(error));
-            }
-            Ok(Some(()))
-        })
-    }
-
     /// Succeeds once the handshake is over and none of the program's requests is unfinished.
     pub fn try_flush(&self) -> Result<Option<()>> {
         self.try_settling(|sending, was_over| {
@@ -200,17 +174,15 @@ impl Pipe {
     #[inline]
     pub(super) fn try_settling<T>(
         &self,
-        mut look: impl FnMut(&mut Sending, bool) -> Option<T>,
+        look: impl FnOnce(&mut Sending, bool) -> Option<T>,
     ) -> Result<Option<T>> {
         let was_over = self.is_over();
         if self.peer.is_some() && (self.is_pumped || !self.established.load(Acquire)) {
             self.collect(&mut self.receiving.lock())?;
         }
         let mut sending = self.sending.lock();
-        if let Some(done) = look(&mut sending, was_over) {
-            return Ok(Some(done));
-        }
-        self.advance(&mut sending)?;
+        // Also if they have: a program that seldom polls has the progress thread in its way.
+        self.advance(&mut sending).unwrap_or_else(|error| self.fail(error));
         match look(&mut sending, was_over) {
             None if was_over || sending.has_failed => Err(self.ending()),
             outcome => Ok(outcome),
@@ -268,8 +240,8 @@ impl Pipe {
                 (self.trailer(kind), Note { is_control: true, ..Note::default() });
             let send = |local| SendRequest::new(SendOperation::Send(Tag::None), local, u64::MAX);
             match self.queue_pair.capacity().inline_bytes as usize >= Trailer::BYTES {
-                true => sending.queue.post(send(Local::Inline(&trailer)), true, None, note),
-                false => sending.queue.post(send(Local::Raw(&[])), true, Some(trailer), note),
+                true => sending.queue.post(send(Local::Inline(&trailer)), None, note),
+                false => sending.queue.post(send(Local::Raw(&[])), Some(trailer), note),
             }?;
             sending.said = sending.said.max(word);
         }
@@ -306,23 +278,22 @@ impl Pipe {
         &self,
         sending: &mut Sending,
         request: SendRequest<'_>,
-        (signaled, trailer): (bool, Option<Kind>),
+        trailer: Option<Kind>,
         note: Note,
     ) -> Result<()> {
         let trailer = trailer.filter(|_| self.peer.is_some()).map(|kind| self.trailer(kind));
-        self.post_framed(sending, request, signaled, trailer, note)
+        self.post_framed(sending, request, trailer, note)
     }
 
     #[inline(always)]
-    fn post_framed(
+    pub(super) fn post_framed(
         &self,
         sending: &mut Sending,
         request: SendRequest<'_>,
-        signaled: bool,
         trailer: Option<[u8; Trailer::BYTES]>,
         note: Note,
     ) -> Result<()> {
-        if let Err(refused) = sending.queue.post(request, signaled, trailer, note) {
+        if let Err(refused) = sending.queue.post(request, trailer, note) {
             let (error, buffer) = refused.into_parts();
             sending
                 .pool
@@ -335,84 +306,8 @@ impl Pipe {
             }
             return Err(error);
         }
-        sending.unfinished += 1;
-        sending.messages += usize::from(note.takes_receive);
-        sending.credits_used = sending.credits_used.wrapping_add(note.takes_receive.into());
+        sending.count(note);
         Ok(())
-    }
-
-    /// Posts a copy of `parts` as one SEND. False if there is no buffer for it yet.
-    #[inline(always)]
-    pub(super) fn post_copy(
-        &self,
-        sending: &mut Sending,
-        parts: &[impl Deref<Target = [u8]>],
-        (operation, flags, kind): (SendOperation, SendFlags, Kind),
-        to: Option<&Destination>,
-        ticket: u64,
-    ) -> Result<bool> {
-        let framing = if self.peer.is_some() { Trailer::BYTES } else { 0 };
-        let length = parts.iter().map(|part| part.len()).sum::<usize>() + framing;
-        let fill = |mut rest: &mut [u8]| {
-            for part in parts {
-                let into;
-                (into, rest) = rest.split_at_mut(part.len());
-                into.copy_from_slice(part);
-            }
-            if let Some(rest) = rest.first_chunk_mut() {
-                *rest = self.trailer(kind);
-            }
-        };
-        let mut note = Note { ticket, is_last: true, takes_receive: true, ..Note::default() };
-        let mut scratch = std::mem::take(&mut sending.scratch);
-        let local = if length <= self.queue_pair.capacity().inline_bytes as usize {
-            scratch.resize(scratch.len().max(length), 0);
-            fill(&mut scratch[..length]);
-            Local::Inline(&scratch[..length])
-        } else {
-            note.is_pooled = length <= self.send_buffer_bytes();
-            let buffer = match note.is_pooled {
-                true => self.borrow(sending, length)?,
-                false => self.register_for_one(sending, length)?,
-            };
-            let Some(mut buffer) = buffer else {
-                sending.scratch = scratch;
-                return Ok(false);
-            };
-            fill(&mut buffer);
-            Local::Owned(Owned::Buffer(buffer))
-        };
-        let mut request = SendRequest::new(operation, local, u64::MAX);
-        request.flags = flags;
-        let request = if let Some(destination) = to { request.to(destination) } else { request };
-        let posted = self.post_framed(sending, request, true, None, note);
-        sending.scratch = scratch;
-        posted.map(|()| true)
-    }
-
-    /// One of the pool's buffers, if one is free.
-    #[inline]
-    pub(super) fn borrow(&self, sending: &mut Sending, length: usize) -> Result<Option<Buffer>> {
-        let pool = match &mut sending.pool {
-            Some(pool) => pool,
-            none => {
-                let count = if self.own.is_lean() { self.own.depth() } else { self.depth };
-                none.insert(self.domain().create_buffers(count as usize, self.send_buffer_bytes())?)
-            }
-        };
-        let Some(mut buffer) = pool.pop() else { return Ok(None) };
-        buffer.resize(length).map(|()| Some(buffer))
-    }
-
-    /// A lean end cannot send a plain peer pieces. At the limit, it waits for earlier messages.
-    #[cold]
-    fn register_for_one(&self, sending: &Sending, length: usize) -> Result<Option<Buffer>> {
-        match self.domain().create_buffer(length) {
-            Err(error) if error.kind() == ErrorKind::OutOfResources && sending.messages > 0 => {
-                Ok(None)
-            }
-            made => made.map(Some),
-        }
     }
 
     /// Posts the next piece of the backlog, if it can.
@@ -437,7 +332,7 @@ impl Pipe {
                 let mut request = SendRequest::send(slice.part(range.clone()));
                 (request.operation, request.flags) = (operation, unsent.flags);
                 let note = Note { ticket, is_last: true, takes_receive: true, ..Note::default() };
-                self.post(sending, request, (true, Some(kind)), note).map(|()| true)
+                self.post(sending, request, Some(kind), note).map(|()| true)
             }
         };
         let is_posted = matches!(posted, Ok(true));
@@ -454,12 +349,7 @@ impl Pipe {
     }
 
     #[inline]
-    fn send_buffer_bytes(&self) -> usize {
-        self.own.buffer_bytes().max(size_of::<u64>())
-    }
-
-    #[inline]
-    fn has_credit(&self, sending: &Sending) -> bool {
+    pub(super) fn has_credit(&self, sending: &Sending) -> bool {
         !self
             .credits
             .granted
@@ -470,7 +360,7 @@ impl Pipe {
 
     /// A trailer with all the credits that there are.
     #[inline]
-    fn trailer(&self, kind: Kind) -> [u8; Trailer::BYTES] {
+    pub(super) fn trailer(&self, kind: Kind) -> [u8; Trailer::BYTES] {
         let credits = self.credits.freed.load(Acquire);
         self.credits.told.store(credits, Release);
         Trailer { kind, credits }.emit()

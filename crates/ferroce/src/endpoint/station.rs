@@ -11,7 +11,7 @@ use crate::address::try_each;
 use crate::cm::{DatagramParameters, EventKind, Id, Membership, Offer};
 use crate::error::require;
 use crate::sync::{check_birth, lock};
-use crate::verbs::{AddressHandle, Destination, Gid, PortAttributes, QpType};
+use crate::verbs::{AddressHandle, Completion, Destination, Gid, PortAttributes, QpType};
 use crate::{Address, Error, Result};
 
 const MOST_REPLY_BYTES: usize = 136;
@@ -140,9 +140,10 @@ impl Station {
 
     pub(super) fn sender(&self, message: &Message<'_>) -> Result<Peer> {
         check_birth(self.pipe.birth)?;
-        let completion = message.completion().ok_or_else(|| self.pipe.ending())?;
+        let raw = *message.completion().ok_or_else(|| self.pipe.ending())?;
+        let completion = Completion { raw, buffer: None };
         let (number, port) = &self.port;
-        let mut address = completion.reply_address(message.whole(), *number, port)?;
+        let mut address = completion.reply_address(message, *number, port)?;
         // Only a group's datagram can have come to another address than the endpoint's own.
         if let Some(route) = &mut address.global
             && route.destination.to_ip().is_ipv4() == self.own_gid.to_ip().is_ipv4()

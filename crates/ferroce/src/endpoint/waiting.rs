@@ -10,8 +10,6 @@ use std::sync::atomic::Ordering::Acquire;
 use std::sync::{MutexGuard, PoisonError};
 use std::time::Duration;
 
-use ferroce_host::Spin;
-
 use super::Pipe;
 use crate::Result;
 use crate::sync::{Deadline, check_birth, lock, sleep};
@@ -50,11 +48,9 @@ impl Pipe {
         self.receives.channel()
     }
 
-    /// Starts to spin, unless the handshake is unfinished: its end is not found by polling.
-    #[inline]
-    pub fn spin(&self, timeout: Option<Duration>) -> Spin<'_> {
-        let most = if self.established.load(Acquire) { timeout } else { Some(Duration::ZERO) };
-        self.spinner.start(most.map_or(self.spin, |most| most.min(self.spin)))
+    /// How long to spin: not at all while the handshake is unfinished, whose end no poll finds.
+    pub fn spin_time(&self) -> Duration {
+        if self.established.load(Acquire) { self.spin } else { Duration::ZERO }
     }
 
     /// Arms a queue. The caller then makes its last attempt.
@@ -93,7 +89,7 @@ impl Pipe {
     }
 
     /// Repeats `attempt` until it gives something: at first at once, then after each sleep.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wait<T>(
         &self,
         side: Side,
@@ -101,19 +97,28 @@ impl Pipe {
         mut attempt: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
         check_birth(self.birth)?;
-        if let Some(done) = attempt()? {
-            return Ok(done);
+        let mut deadline = Deadline::after(None);
+        let most = || {
+            deadline = Deadline::after(timeout);
+            timeout.unwrap_or(Duration::MAX).min(self.spin_time())
+        };
+        let spun = self.spinner.repeat(
+            most,
+            #[inline(always)]
+            || attempt().transpose(),
+        );
+        match spun {
+            Some(outcome) => outcome,
+            None => self.sleep_until(side, deadline, &mut attempt),
         }
-        let (spin, deadline) = (self.spin(timeout), Deadline::after(timeout));
-        spin.until(|| attempt().transpose())
-            .unwrap_or_else(|| self.sleep_until(side, deadline, &mut attempt))
     }
 
+    #[inline(never)]
     fn sleep_until<T>(
         &self,
         side: Side,
         deadline: Deadline,
-        attempt: &mut impl FnMut() -> Result<Option<T>>,
+        attempt: &mut dyn FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
         loop {
             let has_sleeper = lock(&self.has_sleeper);

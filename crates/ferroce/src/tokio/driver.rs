@@ -149,7 +149,7 @@ impl<P: Piped> Driver<P> {
                 return Ok(done);
             }
         }
-        let spin = pipe.spin(None);
+        let spin = pipe.spinner.start(pipe.spin_time());
         while spin.goes_on() {
             if let Some(outcome) = spin.burst(|| attempt().transpose()) {
                 return outcome;

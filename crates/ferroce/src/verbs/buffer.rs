@@ -161,6 +161,16 @@ impl Buffer {
         Sge { address, length: self.length, key: self.registration.local_key }
     }
 
+    /// For all of its capacity.
+    #[inline]
+    pub(super) fn whole_entry(&self) -> Sge {
+        Sge {
+            address: self.start.expose_provenance() as u64,
+            length: self.capacity,
+            ..self.entry()
+        }
+    }
+
     #[inline]
     fn view(&self) -> *mut u8 {
         self.start.wrapping_add(self.offset as usize)

@@ -17,8 +17,8 @@ pub const ROUTE_HEADER: usize = grh::LENGTH;
 ///
 /// After a failure only the identifier, the status, the queue pair and the buffer mean anything.
 pub struct Completion {
-    pub(super) raw: ferroce_types::Completion,
-    pub(super) buffer: Option<Buffer>,
+    pub(crate) raw: ferroce_types::Completion,
+    pub(crate) buffer: Option<Buffer>,
 }
 
 #[expect(clippy::len_without_is_empty, reason = "a completion is not a collection")]
@@ -90,11 +90,6 @@ impl Completion {
     #[inline]
     pub fn buffer(&self) -> Option<&Buffer> {
         self.buffer.as_ref()
-    }
-
-    #[inline]
-    pub(crate) fn buffer_mut(&mut self) -> Option<&mut Buffer> {
-        self.buffer.as_mut()
     }
 
     /// Takes the request's buffer back, if it had one.

@@ -125,47 +125,34 @@ impl<'a> Local<'a> {
     /// Parts what the device is told from what must be kept. `room` holds a list of one.
     #[inline(always)]
     pub fn split(self, room: &'a mut [Sge; 1]) -> (Data<'a>, Option<Owned>) {
-        match self {
-            Self::Owned(owned) => (owned.data(room), Some(owned)),
-            Self::Inline(bytes) => (Data::Inline(bytes), None),
-            Self::Raw(list) => (Data::Listed(list), None),
-        }
+        (self.data(room), self.into_owned())
     }
 
-    /// The first half of [`split`](Self::split).
     #[inline(always)]
-    pub fn data<'b>(&'b self, room: &'b mut [Sge; 1]) -> Data<'b> {
+    pub fn data(&self, room: &'a mut [Sge; 1]) -> Data<'a> {
         match self {
-            Self::Owned(owned) => owned.data(room),
+            Self::Owned(owned) => {
+                room[0] = owned.entry();
+                // Some devices read a length of 0 as 2 GiB.
+                Data::Listed(&room[..usize::from(room[0].length > 0)])
+            }
             Self::Inline(bytes) => Data::Inline(bytes),
             Self::Raw(list) => Data::Listed(list),
         }
     }
 
-    /// The second half.
     #[inline(always)]
-    pub fn take(&mut self) -> Option<Owned> {
-        let taken = matches!(self, Self::Owned(_)).then(|| std::mem::replace(self, Self::Raw(&[])));
-        if let Some(Self::Owned(owned)) = taken { Some(owned) } else { None }
+    pub fn into_owned(self) -> Option<Owned> {
+        if let Self::Owned(owned) = self { Some(owned) } else { None }
     }
 
     #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
-        match self {
-            Self::Owned(owned) => owned.into_buffer(),
-            _ => None,
-        }
+        self.into_owned()?.into_buffer()
     }
 }
 
 impl Owned {
-    #[inline(always)]
-    fn data<'a>(&self, room: &'a mut [Sge; 1]) -> Data<'a> {
-        room[0] = self.entry();
-        // Some devices read a length of 0 as 2 GiB.
-        Data::Listed(&room[..usize::from(room[0].length > 0)])
-    }
-
     #[inline]
     fn entry(&self) -> Sge {
         match self {

@@ -159,7 +159,7 @@ impl ProtectionDomain {
 }
 
 impl QueuePair {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn raw(&self) -> Result<&Raw!(QueuePair)> {
         check_birth(self.0.posted.send.ledger.birth).map(|()| &self.0.raw)
     }

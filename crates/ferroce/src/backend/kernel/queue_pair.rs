@@ -207,14 +207,9 @@ impl QueuePair {
         unsafe { post_receive(self.context.table().post_recv, self.pointer(), id, list) }
     }
 
-    /// Gives what posts requests for the peer.
-    ///
-    /// # Safety
-    ///
-    /// As for [`post_send`](Self::post_send), with each request.
-    pub unsafe fn start_list(&self) -> Result<impl FnMut(&Work<'_>) -> Result<()>> {
-        // SAFETY: the caller's promise.
-        Ok(|work: &Work<'_>| unsafe { self.post_send(work, None, None) })
+    /// Has `post` post requests for the peer.
+    pub fn post_list(&self, post: impl FnOnce(List<'_>) -> Result<()>) -> Result<()> {
+        post(List(self))
     }
 
     /// # Safety
@@ -305,6 +300,18 @@ unsafe fn post_receive<Queue>(
         post(queue, &mut request, &mut null_mut())
     };
     check(status, "post a receive")
+}
+
+pub struct List<'a>(&'a QueuePair);
+
+impl List<'_> {
+    /// # Safety
+    ///
+    /// As for [`QueuePair::post_send`].
+    pub unsafe fn post(&mut self, work: &Work<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.post_send(work, None, None) }
+    }
 }
 
 /// The request without its pointers. The numbers are those of `ibv_wr_opcode`.

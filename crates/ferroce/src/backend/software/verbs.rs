@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use ferroce_engine::{
-    self as engine, CompletionQueueSetup, QueuePairSetup, SendData, SendRequest,
+    self as engine, CompletionQueueSetup, QueuePairSetup, SendBatch, SendData, SendRequest,
     SharedQueueAttributes, Target, WindowKind,
 };
 use ferroce_host::Host;
@@ -178,7 +178,7 @@ impl CompletionQueue {
         self.0.arm(solicited_only)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, most: usize, mut each: impl FnMut(Completion)) -> Result<()> {
         self.0.poll(most, |completion| each(*completion)).map(drop)
     }
@@ -231,7 +231,7 @@ impl QueuePair {
     /// # Safety
     ///
     /// The device may write the listed memory until the request completes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_receive(&self, id: u64, list: &[Sge]) -> Result<()> {
         self.0.post_receive(id, list)
     }
@@ -255,18 +255,25 @@ impl QueuePair {
         self.0.post_send(&describe(work, target))
     }
 
-    /// Gives what posts requests for the peer under one hold of the lock. They leave when it is dropped.
-    ///
+    /// Has `post` post requests for the peer under one hold of the lock.
+    #[inline(always)]
+    pub fn post_list(&self, post: impl FnOnce(List<'_, '_, '_>) -> Result<()>) -> Result<()> {
+        self.0.sends(
+            #[inline(always)]
+            |batch| post(List(batch)),
+        )
+    }
+}
+
+pub struct List<'a, 'b, 'c>(&'a mut SendBatch<'b, 'c, Host>);
+
+impl List<'_, '_, '_> {
     /// # Safety
     ///
-    /// As for [`post_send`](Self::post_send), with each request.
+    /// As for [`QueuePair::post_send`].
     #[inline(always)]
-    pub unsafe fn start_list(&self) -> Result<impl FnMut(&Work<'_>) -> Result<()>> {
-        let mut batch = self.0.sends()?;
-        Ok(
-            #[inline(always)]
-            move |work: &Work<'_>| batch.post(&describe(work, Target::Peer)),
-        )
+    pub unsafe fn post(&mut self, work: &Work<'_>) -> Result<()> {
+        self.0.post(&describe(work, Target::Peer))
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::io::IoSlice;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ferroce::faults::Faults;
-use ferroce::verbs::SendRequest;
+use ferroce::verbs::{CompletionStatus, SendRequest};
 use ferroce::{Access, BackendKind, ErrorKind, Options, RemoteMemory, Result, SharedMemory};
 
 use super::{MOMENT, asynchronous, fails, kinds, on_device, on_runtime, pair, pattern, plain_pair};
@@ -102,6 +103,31 @@ fn batches_run_in_order_and_past_messages_that_are_not_received() {
             fails(client.start(misordered), ErrorKind::InvalidInput, "last request");
             fails(client.start([]), ErrorKind::InvalidInput, "1 to 120");
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_batch_is_refused_whole_and_its_failure_names_the_cause() {
+    on_device(|ip| {
+        let (client, server) = plain_pair(ip)?;
+        let memory = SharedMemory::new(8)?;
+        let region = server.expose(&memory, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
+        let (right, write) = (region.remote(), SendRequest::write);
+        let too_long = [write(&[1; 8][..], right), write(&[1; 9], right), write(&[1; 8], right)];
+        fails(client.start(too_long), ErrorKind::MessageTooLarge, "exceed");
+        assert_eq!(client.read(right, client.create_buffer(8)?)?[..], [0; 8]);
+        assert_eq!(client.statistics().writes, 0);
+
+        let wrong = RemoteMemory::new(right.address(), 8, !right.key());
+        let read = SendRequest::read(client.create_buffer(8)?, right);
+        let batch = [write(&[2; 8], right), write(&[3; 8], wrong), write(&[4; 8], right), read];
+        let error = client.start(batch).and_then(ferroce::Pending::wait).unwrap_err();
+        // On iWARP a WRITE has succeeded once it is sent.
+        if !client.domain().context().device().is_iwarp() {
+            assert_eq!(error.completion_status(), Some(CompletionStatus::RemoteAccess), "{error}");
+        }
+        assert_eq!(memory.words()[0].load(Relaxed), u64::from_ne_bytes([2; 8]));
         Ok(())
     });
 }
