@@ -95,6 +95,14 @@ impl<S: System> Attendant<S> {
     /// Delivers what has arrived, then arms the links or leaves them to the polling program.
     /// Returns how long to wait at most.
     pub fn attend(&mut self, engine: &Arc<Engine<S>>) -> Option<Duration> {
+        let is_attending = &engine.platform().shared().is_attending;
+        is_attending.store(true, Relaxed);
+        let timeout = self.serve(engine);
+        is_attending.store(false, Relaxed);
+        timeout
+    }
+
+    fn serve(&mut self, engine: &Arc<Engine<S>>) -> Option<Duration> {
         let (system, progress) = (engine.platform(), engine.platform().shared());
         let now = system.now();
         if self.next_tick.is_none_or(|tick| tick <= now) {

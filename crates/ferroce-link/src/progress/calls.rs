@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use ferroce_engine::{Engine, Poller};
 
-use super::{Spinner, arm, empty, visit, visit_wire};
+use super::{Progress, Spinner, arm, empty, visit, visit_wire};
 use crate::System;
 use crate::round::Caller;
 
@@ -73,6 +73,9 @@ fn poll_as<S: System>(engine: &Arc<Engine<S>>, habits: &Habits, polling: bool, c
     habits.empty_polls.set(empty_polls);
     if !worked && empty_polls.is_multiple_of(TIMERS_EVERY) {
         handle_silence(engine, own, empty_polls);
+        if polling && progress.is_attending.load(Relaxed) {
+            await_pulls(progress, own);
+        }
     }
 }
 
@@ -94,6 +97,19 @@ fn handle_silence<S: System>(engine: &Arc<Engine<S>>, own: Poller, empty_polls: 
     // With more pollers than cores, whoever is being waited for may need this core.
     if is_impatient {
         std::thread::yield_now();
+    }
+}
+
+/// Waits for what the progress thread is pulling, as the poll would have if it had come first. A
+/// pull outlasts a spin, so the program would sleep, and leave it the next pull too.
+#[cold]
+fn await_pulls<S: System>(progress: &Progress<S>, own: Poller) {
+    let Some(peers) = progress.hot.of(own).try_lock() else { return };
+    for lane in peers.iter().flat_map(|peer| peer.lanes()) {
+        if lane.is_pulling() && lane.has_work(own) {
+            drop(lane.inbound.lock());
+            progress.attendance.handle_poll(true);
+        }
     }
 }
 

@@ -38,12 +38,15 @@ pub struct Progress<S: System> {
     wire_was_used: AtomicBool,
     /// Whether a poll has left a MAD to the progress thread.
     has_mad: AtomicBool,
+    /// Whether the progress thread is at work on the links.
+    is_attending: AtomicBool,
 }
 
 impl<S: System> Default for Progress<S> {
     fn default() -> Self {
-        let (attendance, hot, wire_is_hot, wire_was_used, has_mad) = Default::default();
-        Self { attendance, hot, wire_is_hot, wire_was_used, has_mad }
+        let (attendance, hot, wire_is_hot, wire_was_used, has_mad, is_attending) =
+            Default::default();
+        Self { attendance, hot, wire_is_hot, wire_was_used, has_mad, is_attending }
     }
 }
 
