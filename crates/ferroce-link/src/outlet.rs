@@ -161,8 +161,9 @@ impl<'a, S: System> Producer<'a, S> {
         match self.guest.filter(|_| completes) {
             Some(guest) => {
                 self.is_invited.get_or_insert(true);
-                self.has_claimed |=
-                    rings.control.peer_wake() == Wake::UnlessInvited && guest.claim();
+                // Only once, since it rings once, though the peer may arm again meanwhile.
+                self.has_claimed = self.has_claimed
+                    || rings.control.peer_wake() == Wake::UnlessInvited && guest.claim();
             }
             None => self.is_invited = Some(false),
         }

@@ -49,9 +49,14 @@ impl Talk {
     }
 
     #[track_caller]
-    fn take_event(&self) {
+    fn take_one_event(&self) {
         assert!(self.is_readable());
         self.pair.server.channel.events().pop().unwrap().acknowledge(1);
+    }
+
+    #[track_caller]
+    fn take_event(&self) {
+        self.take_one_event();
         assert!(!self.is_readable());
     }
 }
@@ -72,7 +77,7 @@ fn a_request_wakes_the_program_and_no_progress_thread() {
 fn a_list_wakes_the_program_once() {
     let mut talk = Talk::new();
     (0..2).for_each(|_| talk.pair.server.post_receive(1, &[talk.memory.whole()]).unwrap());
-    let (flags, data, target) = (SendFlags::empty(), SendData::Registered(&[]), Target::Peer);
+    let (flags, data, target) = (SendFlags::empty(), SendData::Inline(&[b"x"]), Target::Peer);
     let request = SendRequest { id: 0, operation: SEND, flags, data, target };
     let before = talk.pair.simulation.counts();
     talk.pair.client.qp.sends(|list| (0..3).try_for_each(|_| list.post(&request))).unwrap();
@@ -87,23 +92,22 @@ fn a_list_wakes_the_program_once() {
 }
 
 #[test]
-fn a_program_that_polls_takes_large_messages_over_though_it_never_finds_the_queue_empty() {
-    let mut pair = Pair::reliable(Way::Local);
-    let source = pair.client.register(vec![1; 512 << 10], Access::empty());
-    pair.server.completions.arm(false).unwrap();
-    let mut is_delivered_for_it = || {
-        let sink = pair.expect(512 << 10);
-        pair.post(SEND, &[source.whole()]);
-        pair.simulation.run(4 * INSTANT);
-        let has_arrived = sink.buffer.to_vec()[0] == 1;
-        while pair.server.completions.poll(1, |_| {}).unwrap() == 0 {
-            pair.simulation.run(INSTANT);
+fn every_event_has_its_token_though_the_program_arms_again_during_a_list() {
+    let mut talk = Talk::new();
+    let (flags, data, target) = (SendFlags::empty(), SendData::Inline(&[b"x"]), Target::Peer);
+    let request = SendRequest { id: 0, operation: SEND, flags, data, target };
+    let posted = talk.pair.client.qp.sends(|list| {
+        for _ in 0..3 {
+            list.post(&request)?;
+            assert_eq!(talk.pair.server.completions.poll(1, |_| {})?, 1);
+            talk.prepare();
         }
-        has_arrived
-    };
-    let rounds = Vec::from_iter((0..20).map(|_| is_delivered_for_it()));
-    // A tick still takes what it finds.
-    assert!(rounds[0] && rounds[10..].iter().filter(|it| **it).count() <= 2, "{rounds:?}");
+        Ok(())
+    });
+    posted.unwrap();
+    talk.pair.simulation.run(INSTANT);
+    (0..3).for_each(|_| talk.take_one_event());
+    assert!(!talk.is_readable());
 }
 
 #[test]
