@@ -43,11 +43,11 @@ impl Attendance {
         self.count(if worked { POLLING / 2 } else { 1 });
     }
 
-    /// Counts a poll for which another thread has moved `bytes`, if that took long. Otherwise the
-    /// progress thread, once it is ahead with large transfers, would stay so.
+    /// Counts a poll for which the progress thread has moved `bytes`, if that took long and it is
+    /// still at work. Otherwise it would stay ahead with large transfers, once it is.
     #[inline(always)]
-    pub fn handle_served(&self, bytes: u32) {
-        if bytes >= 2 * BYTES_A_POLL {
+    pub fn handle_served(&self, bytes: u32, is_attending: impl FnOnce() -> bool) {
+        if bytes >= 2 * BYTES_A_POLL && is_attending() {
             self.count((bytes / BYTES_A_POLL).min(POLLING / 4));
         }
     }
@@ -122,5 +122,23 @@ impl Attendance {
     #[inline]
     pub fn wake(&self) -> Wake {
         if self.is_ticking() { Wake::UnlessInvited } else { Wake::Always }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn polls_that_find_completions_count_only_behind_large_transfers_that_go_on() {
+        let is_attended = |bytes, is_attending| {
+            let attendance = Attendance::default();
+            attendance.set_ticking(true);
+            attendance.hand_over();
+            (0..16).for_each(|_| attendance.handle_served(bytes, || is_attending));
+            attendance.is_attended()
+        };
+        assert!(is_attended(128 << 10, true) && is_attended(u32::MAX, true));
+        assert!(!is_attended(100 << 10, true) && !is_attended(1 << 20, false));
     }
 }

@@ -82,7 +82,8 @@ fn poll_as<S: System>(engine: &Arc<Engine<S>>, habits: &Habits, polling: bool, c
 /// Counts a poll that found a completion of `bytes` waiting.
 #[inline(always)]
 pub fn note_poll<S: System>(system: &S, bytes: u32) {
-    system.shared().attendance.handle_served(bytes);
+    let progress = system.shared();
+    progress.attendance.handle_served(bytes, || progress.is_attending.load(Relaxed));
 }
 
 #[inline(never)]
