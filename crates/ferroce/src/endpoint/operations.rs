@@ -28,6 +28,8 @@ pub(crate) struct Outcome {
     /// Apart, so that a single operation allocates nothing.
     first: Option<Buffer>,
     rest: Vec<Buffer>,
+    /// That of a message which was copied to the backlog, before the other requests ended.
+    last: Option<Buffer>,
     pub word: u64,
     is_complete: bool,
 }
@@ -39,6 +41,7 @@ impl Outcome {
 
     pub fn into_buffers(mut self) -> Vec<Buffer> {
         self.rest.splice(..0, self.first);
+        self.rest.extend(self.last);
         self.rest
     }
 }
@@ -114,7 +117,8 @@ impl Pipe {
     pub fn try_start<'a>(&self, batch: &mut Option<impl Batch<'a>>) -> Result<Option<Ticket<'_>>> {
         let requests = batch.as_ref().map_or(&[][..], AsRef::as_ref);
         let (count, message) = (requests.len(), self.check_batch(requests)?);
-        self.try_posting(message.is_some(), |sending| {
+        let listed = count - usize::from(message.is_some());
+        let started = self.try_posting(message.is_some(), |sending| {
             let may_post = message.is_none_or(|(length, _)| self.may_post_message(sending, length));
             let may_defer = message.is_some_and(|(_, is_send)| is_send && self.may_defer(sending));
             if !sending.has_room(count) || !(may_post || may_defer) {
@@ -122,7 +126,7 @@ impl Pipe {
             }
             let Some(batch) = batch.take() else { return Ok(None) };
             let (ticket, before) = (sending.awaited.issue(), sending.queue.len());
-            let rest = sending.start_list(batch, count - usize::from(message.is_some()), ticket);
+            let rest = sending.start_list(batch, listed, ticket);
             let has_begun = sending.queue.len() > before;
             let note = Note { ticket, is_last: true, takes_receive: true, ..Note::default() };
             let start_last = |request| self.start_last(sending, request, note, may_post);
@@ -135,7 +139,12 @@ impl Pipe {
                 return Err(error);
             }
             Ok(Some(Ticket { pipe: self, number: ticket }))
-        })
+        })?;
+        if let Some(batch) = batch {
+            // What would be refused does not first wait for room.
+            self.sending.lock().queue.check_list(&batch.as_ref()[..listed])?;
+        }
+        Ok(started)
     }
 
     /// Starts the atomic that `make` makes of a buffer for its result, unless it has to wait.
@@ -232,7 +241,9 @@ impl Pipe {
             Local::Owned(Owned::Slice(slice)) => Body::Lent(slice),
             Local::Owned(Owned::Buffer(buffer)) => {
                 let body = Body::Copied(buffer.to_vec());
-                sending.awaited.settle(Note { is_last: false, ..note }, Some(buffer), 0);
+                if let Some(index) = sending.awaited.find(note.ticket) {
+                    sending.awaited.outcomes[index].1.last = Some(buffer);
+                }
                 body
             }
             Local::Inline(bytes) => Body::Copied(bytes.to_vec()),

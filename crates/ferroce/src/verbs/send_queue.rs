@@ -124,9 +124,7 @@ impl<T: Send + Default> SendQueue<T> {
         let (list, first) = (&batch.as_ref()[..count], self.ids.end);
         let signaled = first + batch.as_ref().len() as u64 - 1;
         require!(self.room() >= count, QueueFull, "the send queue is full");
-        for request in list {
-            self.check(request)?;
-        }
+        self.check_list(list)?;
         let mut next = first;
         let posted = on!(self.queue_pair.raw()?, |queue_pair| queue_pair.post_list(
             #[inline(always)]
@@ -189,6 +187,14 @@ impl<T: Send + Default> SendQueue<T> {
 
     pub fn arm(&self) -> Result<()> {
         self.completions.arm()
+    }
+
+    #[inline(always)]
+    pub fn check_list(&self, list: &[SendRequest<'_>]) -> Result<()> {
+        for request in list {
+            self.check(request)?;
+        }
+        Ok(())
     }
 
     #[inline(always)]
