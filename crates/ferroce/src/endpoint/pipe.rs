@@ -6,7 +6,6 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use ferroce_cm::Driving;
-use ferroce_engine::BriefLock;
 
 use super::closing::Open;
 use super::receiving::Receiving;
@@ -17,7 +16,7 @@ use crate::cm::{Ece, EventChannel, EventKind, Id};
 use crate::sync::Birth;
 use crate::verbs::{
     BufferPool, ProtectionDomain, QpOptions, QpType, QueuePair, ROUTE_HEADER, Receive,
-    ReceiveQueue, SendQueue,
+    ReceiveQueue, RequestLock, SendQueue,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -38,8 +37,8 @@ pub(crate) struct Pipe {
     pub queue_pair: QueuePair,
     pub(super) receives: ReceiveQueue,
     pub(super) receive_buffers: Option<BufferPool>,
-    pub(super) sending: BriefLock<Sending>,
-    pub(super) receiving: BriefLock<Receiving>,
+    pub(super) sending: RequestLock<Sending>,
+    pub(super) receiving: RequestLock<Receiving>,
     pub(super) own: Terms,
     /// `None` on a plain connection, whose flow control is the transport's, and for datagrams.
     pub(super) peer: Option<Terms>,
@@ -111,8 +110,8 @@ impl Pipe {
             receives: ReceiveQueue::new(&queue_pair, receive_completions),
             queue_pair,
             receive_buffers: None,
-            sending: BriefLock::new(Sending::new(queue)),
-            receiving: BriefLock::default(),
+            sending: RequestLock::new(Sending::new(queue)),
+            receiving: RequestLock::default(),
             own,
             peer: None,
             max_message: options.max_message,

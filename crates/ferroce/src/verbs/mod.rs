@@ -37,6 +37,7 @@ mod device;
 mod domain;
 mod ledger;
 mod local;
+mod owners;
 mod pages;
 mod pool;
 mod queue_pair;
@@ -63,6 +64,7 @@ pub use ferroce_types::{
 };
 pub(crate) use local::{Local, Owned};
 pub use local::{Sink, Source};
+pub(crate) use owners::RequestLock;
 pub use pool::BufferPool;
 pub use queue_pair::{QpOptions, QueuePair};
 pub(crate) use receive_queue::{Receive, ReceiveQueue};

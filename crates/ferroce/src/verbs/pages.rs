@@ -71,7 +71,7 @@ impl Drop for Pages {
     fn drop(&mut self) {
         if let Some(owner) = self.owner {
             // SAFETY: as in `into_owner`.
-            return drop(unsafe { Box::from_raw(owner.as_ptr()) });
+            return super::owners::release(unsafe { Box::from_raw(owner.as_ptr()) });
         }
         // SAFETY: the mapping is ours, and whatever points into it holds on to `self`.
         if let Err(error) = unsafe { rustix::mm::munmap(self.start.cast(), self.length) } {

@@ -133,6 +133,63 @@ fn a_batch_is_refused_whole_and_its_failure_names_the_cause() {
 }
 
 #[test]
+fn a_batch_that_would_be_refused_does_not_wait_for_room() {
+    on_device(|ip| {
+        let options = Options::new().queue_depth(1);
+        let (client, _server) = pair(ip, &options, &options)?;
+        client.flush()?;
+        client.set_send_timeout(Some(MOMENT));
+        while client.send(&[1; 3000]).is_ok() {}
+        let write = SendRequest::write(&[0; 9], RemoteMemory::new(0, 8, 0));
+        fails(client.start([write, SendRequest::send(b"x")]), ErrorKind::MessageTooLarge, "exceed");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_batch_gives_its_buffers_back_in_order() {
+    on_device(|ip| {
+        for (ours, theirs) in kinds() {
+            let (client, server) = pair(ip, &ours, &theirs)?;
+            let region = server.expose(&SharedMemory::new(16)?, Access::REMOTE_WRITE)?;
+            let write =
+                |size| client.create_buffer(size).map(|it| SendRequest::write(it, region.remote()));
+            let batch = [write(8)?, write(16)?, SendRequest::send(client.create_buffer(9000)?)];
+            let buffers = client.start(batch)?.wait()?;
+            assert_eq!(Vec::from_iter(buffers.iter().map(|it| it.len())), [8, 16, 9000]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_request_may_have_the_last_hold_on_a_message_of_its_connection() {
+    on_device(|ip| {
+        for (ours, theirs) in kinds() {
+            let (client, server) = pair(ip, &ours.queue_depth(2), &theirs.queue_depth(2))?;
+            let memory = SharedMemory::new(8)?;
+            let region = client.expose(&memory, Access::REMOTE_WRITE)?;
+            for round in 0..20_u64 {
+                client.send(&round.to_ne_bytes())?;
+                let message = server.receive()?.unwrap().into_owned();
+                let slice =
+                    server.domain().register_read_only(message, Access::empty())?.slice(..)?;
+                let write = SendRequest::write(slice, region.remote());
+                if round % 4 < 2 {
+                    server.start([write, SendRequest::send(b"written")])?.wait()?;
+                    client.receive()?;
+                    assert_eq!(memory.words()[0].load(Relaxed), round);
+                } else {
+                    let too_long = SendRequest::write(&[0; 9], region.remote());
+                    fails(server.start([write, too_long]), ErrorKind::MessageTooLarge, "exceed");
+                }
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn immediate_data_comes_with_messages_and_writes() {
     on_device(|ip| {
         for (ours, theirs) in kinds() {
