@@ -232,11 +232,6 @@ impl<S: System> Lane<S> {
         self.rings.shared().word(self.rings.pulling()[1]).load(Relaxed) != 0
     }
 
-    /// Whether a thread of this process is pulling one.
-    pub fn is_pulling(&self) -> bool {
-        self.rings.shared().word(self.rings.pulling()[0]).load(Relaxed) != 0
-    }
-
     #[inline(always)]
     pub fn set_reader(&self, reader: Poller) {
         if self.reader.0.load(Relaxed) != reader.0 {

@@ -74,7 +74,7 @@ fn poll_as<S: System>(engine: &Arc<Engine<S>>, habits: &Habits, polling: bool, c
     if !worked && empty_polls.is_multiple_of(TIMERS_EVERY) {
         handle_silence(engine, own, empty_polls);
         if polling && progress.is_attending.load(Relaxed) {
-            await_pulls(progress, own);
+            await_rounds(progress, own);
         }
     }
 }
@@ -101,13 +101,13 @@ fn handle_silence<S: System>(engine: &Arc<Engine<S>>, own: Poller, empty_polls: 
     }
 }
 
-/// Waits for what the progress thread is pulling, as the poll would have if it had come first. A
+/// Waits for the progress thread's rounds, which the poll would have run if it had come first. A
 /// pull outlasts a spin, so the program would sleep, and leave it the next pull too.
 #[cold]
-fn await_pulls<S: System>(progress: &Progress<S>, own: Poller) {
+fn await_rounds<S: System>(progress: &Progress<S>, own: Poller) {
     let Some(peers) = progress.hot.of(own).try_lock() else { return };
     for lane in peers.iter().flat_map(|peer| peer.lanes()) {
-        if lane.is_pulling() && lane.has_work(own) {
+        if lane.has_work(own) {
             drop(lane.inbound.lock());
             progress.attendance.handle_poll(true);
         }
