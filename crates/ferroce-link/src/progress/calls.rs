@@ -73,7 +73,8 @@ fn poll_as<S: System>(engine: &Arc<Engine<S>>, habits: &Habits, polling: bool, c
     habits.empty_polls.set(empty_polls);
     if !worked && empty_polls.is_multiple_of(TIMERS_EVERY) {
         handle_silence(engine, own, empty_polls);
-        if polling && progress.is_attending.load(Relaxed) {
+        // One that waits for an event has armed its queue, and hands over each time.
+        if polling && caller == Caller::Hurried && progress.is_attending.load(Relaxed) {
             await_rounds(progress, own);
         }
     }
